@@ -1,0 +1,71 @@
+"""Extraction and evaluation from Python."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jfsl import runtime
+from jfsl.data.sources import image_sources
+from jfsl.data.stored import from_arrays
+from jfsl.errors import InputError
+from jfsl.evaluation.cells import Cells
+from jfsl.evaluation.inputs import stored_inputs
+from jfsl.evaluation.plan import Plan, Sweep
+from jfsl.evaluation.results import Result
+from jfsl.features.extraction import features_of
+from jfsl.features.network import load_networks
+
+
+def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarray]:
+    """Embeds images with the papers' preprocessing, through the cache.
+
+    Args:
+        images: Paths, Pillow images or arrays, or one of them. A folder stands for all of its
+            images, in sorted order.
+        extractors: Names, `NAME=WEIGHTS`, `package.module:name`, Flax modules or `Extractor`s.
+
+    Returns:
+        One float32 array per extractor, with a row per image.
+    """
+    sources = image_sources(images)
+    return features_of(load_networks(extractors), sources)
+
+
+def evaluate(
+    features: Mapping[str, ArrayLike] | ArrayLike,
+    labels: ArrayLike,
+    method: Any = "sur",
+    ways: int = 5,
+    shots: int = 1,
+    *,
+    queries: int = 15,
+    episodes: int = 600,
+    seed: int = 0,
+    workdir: str | Path | None = None,
+) -> Any:
+    """Scores a method on the episodes that a sweep with this seed would draw.
+
+    Args:
+        features: One array per extractor, as `extract` returns them, or a single array.
+        labels: Each row's class.
+        method: A name, `package.module:name` or a `Learner`.
+        workdir: Where to record episodes, so that another call computes only what is new.
+
+    Returns:
+        A `Result`. The methods that fit each extractor alone (`single`, `single_span` and
+        `ncc_single`) return a dictionary with one per extractor.
+    """
+    sweep = Sweep.of([method], [ways], [shots], queries, episodes, seed)
+    plan = Plan(sweep, from_arrays("features", features, labels))
+    with tempfile.TemporaryDirectory() as scratch:
+        records = Path(workdir or scratch).expanduser() / "records"
+        results: list[Result] = list(Cells(plan, stored_inputs(plan)).run(records, runtime.Compiler()))
+    if failures := [result.failure for result in results if result.failure]:
+        raise InputError("\n".join(failures))
+    if sweep.methods[0].one_per_block:
+        return {result.extractors[0]: result for result in results}
+    return results[0]

@@ -1,0 +1,110 @@
+"""A sweep's config: its fields, its file, and overrides from the command line."""
+
+import inspect
+import os
+import runpy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jfsl.errors import InputError, unknown
+
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
+
+
+def default_config() -> ConfigDict:
+    """Every field of a sweep. Config files start from this."""
+    config = ConfigDict()
+    config.seed = 0
+    config.datasets = ("synthetic",)
+    config.data_dir = ""
+    config.max_classes = 0
+    config.max_per_class = 0
+    # If empty, images go through `default_extractors` and stored features keep all their blocks.
+    config.extractors = ()
+    config.default_extractors = ("resnet18", "resnet34", "densenet121")
+    config.methods = ("library_span", "sur", "ncc")
+    config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
+    return config.lock()
+
+
+def load_config(choice: str, overrides: Sequence[tuple[str, str]] = ()) -> ConfigDict:
+    """Loads `FILE`, a shipped config's `NAME`, or either with `:VARIANT`, and overrides fields."""
+    name, colon, variant = choice.rpartition(":")
+    if not colon or Path(choice).is_file():
+        name, variant = choice, ""
+    path = _find(name)
+    try:
+        get_config = runpy.run_path(str(path))["get_config"]
+        if variant and not inspect.signature(get_config).parameters:
+            raise InputError(f"{path.name} has no variants, so ':{variant}' means nothing.")
+        config = complete(get_config(variant) if variant else get_config())
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load the config {path}: {type(error).__name__}: {error}") from error
+    fields = dict(_fields(config))
+    given: dict[str, Any] = {}
+    for field, text in overrides:
+        _check_field(field, fields)
+        value = _parse(field, text, fields[field])
+        given[field] = given.get(field, ()) + value if isinstance(value, tuple) else value
+    config.update_from_flattened_dict(given)
+    return config
+
+
+def complete(partial: ConfigDict) -> ConfigDict:
+    """Fills in the fields that a config lacks, and refuses those that mean nothing."""
+    config = default_config()
+    fields = dict(_fields(config))
+    for field, value in _fields(partial):
+        _check_field(field, fields)
+        if isinstance(fields[field], tuple):
+            value = tuple(value) if isinstance(value, list | tuple) else (value,)
+        config.update_from_flattened_dict({field: value})
+    return config
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = {file.stem: file for folder in _SHIPPED[::-1] for file in sorted(folder.glob("*.py"))}
+    if path.parent in (Path(), Path("configs")) and path.stem in shipped:
+        return shipped[path.stem]
+    raise unknown("config", name, shipped, " Or give the path of a config file.")
+
+
+def _fields(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from _fields(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _check_field(field: str, fields: dict[str, Any]) -> None:
+    if field not in fields:
+        nested = [name for name in fields if name.endswith(f".{field}")]
+        hint = f" '{field}' is written '{nested[0]}'." if nested else ""
+        raise unknown("config field", field, fields, hint)
+
+
+def _parse(field: str, text: str, current: Any) -> Any:
+    """Reads a value as the type that the field has now. Tuples take `a,b` or `(a, b)`."""
+    if isinstance(current, tuple):
+        item = current[0] if current and isinstance(current[0], int) else ""
+        if item == "" and os.path.exists(text):  # noqa: PTH110 (Path.exists raises on long text)
+            return (text,)  # A path may hold commas and brackets.
+        inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        parts = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
+        return tuple(_parse(field, part, item) for part in parts)
+    if not isinstance(current, int):
+        return text
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"--config.{field} takes a whole number, not '{text}'.") from None

@@ -1,0 +1,1 @@
+"""Datasets as sorted listings, their readers, image decoding and episode sampling."""

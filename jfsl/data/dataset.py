@@ -1,0 +1,71 @@
+"""A dataset is a listing of lazy examples, sorted by class."""
+
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+BlockReader = Callable[[Sequence[Any]], Float[np.ndarray, "example dim"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Examples grouped by class. Episodes index the groups' concatenation, `examples`.
+
+    An example is an image source, unless the dataset has `blocks`: then it is whatever those
+    readers of stored features take.
+    """
+
+    name: str
+    classes: Mapping[str, Mapping[str, Any]]  # Class name → example name → example.
+    blocks: Mapping[str, BlockReader] = dataclasses.field(default_factory=dict)
+    layout: str = ""  # How the classes were found, where that is not obvious.
+    subset: str = ""
+
+    @property
+    def examples(self) -> list[Any]:
+        return [example for members in self.classes.values() for example in members.values()]
+
+    @property
+    def sizes(self) -> Int[np.ndarray, " class"]:
+        return np.array([len(members) for members in self.classes.values()], np.int64)
+
+    def describe(self) -> str:
+        unit = "rows of stored features" if self.blocks else "images"
+        remarks = "".join(f"; {remark}" for remark in (self.layout, self.subset) if remark)
+        return f"{self.name}: {len(self.classes):,} classes, {self.sizes.sum():,} {unit}{remarks}"
+
+    def cut(self, seed: int, max_classes: int = 0, max_per_class: int = 0) -> "Dataset":
+        """Keeps a seeded subset. A limit of 0 keeps everything."""
+        classes = _seeded_subset(self.classes, max_classes, str(seed))
+        classes = {
+            name: _seeded_subset(members, max_per_class, f"{seed}/{name}")
+            for name, members in classes.items()
+        }
+        marks = []
+        if len(classes) < len(self.classes):
+            marks.append(f"max_classes={max_classes}")
+        if any(len(classes[name]) < len(self.classes[name]) for name in classes):
+            marks.append(f"max_per_class={max_per_class}")
+        return dataclasses.replace(self, classes=classes, subset=" ".join(marks))
+
+
+def canonical(name: str) -> str:
+    """One spelling for a file name, since macOS stores accents decomposed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _seeded_subset(items: Mapping[str, Any], count: int, seed: str) -> Mapping[str, Any]:
+    if not 0 < count < len(items):
+        return items
+
+    # Ranking by a hash of the name keeps the subset steady when other files come and go.
+    def rank(name: str) -> bytes:
+        return hashlib.sha256(canonical(f"{seed}/{name}").encode(errors="replace")).digest()
+
+    kept = set(sorted(items, key=rank)[:count])
+    return {name: item for name, item in items.items() if name in kept}

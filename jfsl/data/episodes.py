@@ -1,0 +1,96 @@
+"""Episodes as seeded indices into a dataset's listing."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt32, UInt64
+
+from jfsl.data.dataset import Dataset
+from jfsl.errors import InputError, some
+
+MAX_SUPPORT = 50_000
+MAX_SCORES = 200_000_000  # Queries × ways in one episode.
+
+
+class Episodes(NamedTuple):
+    """A batch of episodes. Padding is False in the masks, and may point at any example."""
+
+    support: Int[np.ndarray, "episode support"]
+    support_labels: Int[np.ndarray, "episode support"]
+    support_mask: Bool[np.ndarray, "episode support"]
+    queries: Int[np.ndarray, "episode query"]
+    query_labels: Int[np.ndarray, "episode query"]
+    query_mask: Bool[np.ndarray, "episode query"]
+    class_mask: Bool[np.ndarray, "episode way"]
+    seeds: UInt32[np.ndarray, "episode 2"]  # For the learner's initialisation.
+
+    def take(self, rows: np.ndarray | int) -> "Episodes":
+        return Episodes(*(field[rows] for field in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    ways: int
+    shots: int
+    queries: int = 15
+
+    def __str__(self) -> str:
+        return f"{self.ways}-way {self.shots}-shot"
+
+    def check(self, dataset: Dataset) -> None:
+        """Refuses a setting that the dataset cannot fill."""
+        if self.ways < 2 or self.shots < 1 or self.queries < 1:
+            raise InputError(f"An episode needs at least 2 ways, 1 shot and 1 query, not {self!r}.")
+        if self.ways * self.shots > MAX_SUPPORT or self.ways**2 * self.queries > MAX_SCORES:
+            raise InputError(
+                f"{self} episodes with {self.queries} queries are past the limit of "
+                f"{MAX_SUPPORT:,} support images or {MAX_SCORES:,} query scores."
+            )
+        name = f"{dataset.name} ({dataset.subset})" if dataset.subset else dataset.name
+        if self.ways > len(dataset.classes):
+            raise InputError(
+                f"{self.ways} ways need {self.ways} classes, but {name} has "
+                f"{len(dataset.classes)}. Ask for fewer ways."
+            )
+        need = self.shots + self.queries
+        short = sorted((len(v), k) for k, v in dataset.classes.items() if len(v) < need)
+        if short:
+            raise InputError(
+                f"{self.shots} shot(s) and {self.queries} queries need {need} images of every "
+                f"class, but in {name} {some((f'{k!r} has {n}' for n, k in short), 20)}. "
+                "Add images, or ask for fewer shots or queries."
+            )
+
+    def sample(self, sizes: Int[np.ndarray, " class"], seed: int, numbers: range) -> Episodes:
+        """Draws these episodes of the endless sequence that the seed and the setting define.
+
+        Classes and images are uniform without replacement. Fewer queries give a prefix of the
+        same episode.
+        """
+        key = np.random.SeedSequence([seed, self.ways, self.shots]).generate_state(2, np.uint64)
+        per_class = self.shots + self.queries
+        # NumPy keeps a bit generator's raw stream the same across versions, unlike its samplers.
+        streams = (np.random.Philox(key=key, counter=number << 128) for number in numbers)
+        bits = np.stack([stream.random_raw((2 + per_class, self.ways)) for stream in streams], 1)
+        classes = _without_replacement(bits[1].T, np.array(len(sizes))).T
+        starts = np.cumsum(sizes) - sizes
+        images = (starts[classes] + _without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
+        images = images.reshape(len(numbers), -1)
+        labels = np.broadcast_to(np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape)
+        mask = np.broadcast_to(True, images.shape)
+        parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
+        support, queries = zip(*parts, strict=True)
+        seeds = bits[0, :, :2].astype(np.uint32)
+        return Episodes(*support, *queries, mask[:, : self.ways], seeds)  # type: ignore[call-arg]
+
+
+def _without_replacement(
+    bits: UInt64[np.ndarray, "draw ..."], population: Int[np.ndarray, "..."]
+) -> Int[np.ndarray, "draw ..."]:
+    """Decodes a Lehmer code, whose cost does not grow with the population."""
+    taken = np.arange(len(bits)).reshape(-1, *[1] * (bits.ndim - 1))
+    picks = (bits % (population - taken).astype(np.uint64)).astype(np.int32)
+    for draw in reversed(range(len(bits) - 1)):
+        picks[draw + 1 :] += picks[draw + 1 :] >= picks[draw]
+    return picks

@@ -1,0 +1,66 @@
+"""Opens datasets and lists images, from what a user typed or passed."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from jfsl.data import stored, synthetic
+from jfsl.data.dataset import Dataset
+from jfsl.data.folders import read_folder, walk
+from jfsl.data.images import ImageSource
+from jfsl.errors import InputError
+
+
+def open_dataset(source: str, data_dir: str = "") -> Dataset:
+    if source == "synthetic":
+        return synthetic.glyphs()
+    places = [Path(source).expanduser()]
+    if data_dir:
+        places.insert(0, Path(data_dir).expanduser() / places[0])
+    path = next((place for place in places if place.exists()), None)
+    if path is None:
+        looked = " or ".join(dict.fromkeys(str(place.absolute()) for place in places))
+        raise InputError(f"Dataset '{source}' does not exist: there is no folder or file {looked}.")
+    if path.is_dir():
+        root = stored.authors_root(path)
+        return stored.read_authors_layout(root) if root else read_folder(path)
+    if path.suffix.lower() != ".npz":
+        raise InputError(f"{path} is neither a folder nor an .npz of features. Unpack archives.")
+    return stored.from_arrays(path.stem, *stored.load_npz(path))
+
+
+def image_sources(given: Any) -> list[ImageSource]:
+    """Lists paths, Pillow images and arrays, or one of them. Folders stand for their images."""
+    if isinstance(given, jax.Array):
+        given = np.asarray(given)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "fiub":
+        # A stack of grey images is told from one colour image by its last axis.
+        is_stack = given.ndim == 4 or (given.ndim == 3 and given.shape[-1] > 4)
+        given = given if is_stack else [given]
+    elif isinstance(given, str | os.PathLike | Image.Image) or not isinstance(given, Iterable):
+        given = [given]
+    sources = [source for item in given for source in _expand(item)]
+    if not sources:
+        raise InputError("There are no images.")
+    return sources
+
+
+def _expand(item: Any) -> list[ImageSource]:
+    if isinstance(item, Image.Image):
+        return [item]
+    if not isinstance(item, str | os.PathLike):
+        if not hasattr(item, "__array__"):
+            raise InputError(f"An image is a path, a Pillow image or an array, not {item!r:.60}.")
+        return [np.asarray(item)]
+    path = Path(item).expanduser()
+    if not path.is_dir():
+        return [path]
+    found = [path.joinpath(*parts, file) for parts, files in walk(path) for file in files]
+    if not found:
+        raise InputError(f"{path} holds no images.")
+    return list(found)

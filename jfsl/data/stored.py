@@ -1,0 +1,132 @@
+"""Datasets of features that were computed elsewhere."""
+
+import dataclasses
+import functools
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from jfsl.data.dataset import Dataset
+from jfsl.data.folders import read_folder, walk
+from jfsl.errors import InputError, some
+
+AUTHORS_FOLDER = "transferred_features_all"
+_DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def as_blocks(features: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, np.ndarray]:
+    """Checks named blocks of features, or one unnamed block, and returns them in float32."""
+    named = features if isinstance(features, Mapping) else {"features": features}
+    blocks = {str(name): _as_block(str(name), block) for name, block in named.items()}
+    if not blocks:
+        raise InputError("There are no features: expected one 2-D array per extractor.")
+    if len({len(block) for block in blocks.values()}) > 1:
+        lengths = ", ".join(f"'{name}' has {len(block):,}" for name, block in blocks.items())
+        raise InputError(f"The blocks have unequal numbers of rows: {lengths}.")
+    return blocks
+
+
+def as_labels(labels: Any, count: int) -> np.ndarray:
+    """Checks that there is one label, not missing, for each of `count` examples."""
+    labels = np.asarray(labels)
+    labels = labels[:, 0] if labels.shape == (count, 1) else labels
+    if labels.shape != (count,):
+        raise InputError(f"Expected {count:,} labels, one per example, not shape {labels.shape}.")
+    missing = [row for row, label in enumerate(labels.tolist()) if label is None or label != label]
+    if missing:
+        raise InputError(f"The label is missing in row {some(missing)}.")
+    return labels.astype(str) if labels.dtype.kind == "S" else labels
+
+
+def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: Any) -> Dataset:
+    blocks = as_blocks(features)
+    labels = as_labels(labels, len(next(iter(blocks.values()))))
+    classes: dict[str, dict[str, int]] = {}
+    for row in np.argsort(labels, kind="stable").tolist():
+        members = classes.setdefault(str(labels[row]), {})
+        members[str(len(members))] = row
+    readers = {key: functools.partial(block.take, axis=0) for key, block in blocks.items()}
+    return Dataset(name, classes, readers)
+
+
+def load_npz(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Returns a file's blocks and labels. Other 1-D arrays, such as file names, are left alone."""
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not a complete .npz file.")
+    try:
+        with np.load(path) as file:
+            arrays = dict(file)
+    except _DAMAGED as error:
+        raise InputError(f"Cannot read {path}, which must hold plain arrays: {error}") from error
+    if "labels" not in arrays:
+        raise InputError(f"{path} has no array named 'labels'. It has: {some(arrays)}.")
+    labels = arrays.pop("labels")
+    return {name: array for name, array in arrays.items() if np.ndim(array) > 1}, labels
+
+
+def authors_root(folder: Path) -> Path | None:
+    """Finds `<extractor>/<class>/<image>.npy`, the layout of the library paper's scripts."""
+    if (folder / AUTHORS_FOLDER).is_dir():
+        return folder / AUTHORS_FOLDER
+    parts, files = next(walk(folder, _is_npy), ((), []))
+    return folder if files and len(parts) >= 2 else None
+
+
+def read_authors_layout(root: Path) -> Dataset:
+    names = sorted(p.name for p in root.iterdir() if p.is_dir() and any(walk(p, _is_npy)))
+    if not names:
+        raise InputError(f"{root} holds no <extractor>/<class>/<image>.npy files.")
+    listings = {name: read_folder(root / name, _is_npy) for name in names}
+    files = {n: {p.relative_to(root / n) for p in listings[n].examples} for n in names}
+    everything = set().union(*files.values())
+    for name in names:
+        if missing := sorted(everything - files[name]):
+            raise InputError(f"Block '{name}' in {root} lacks {some(missing)}, which others have.")
+    first = listings[names[0]]
+    classes = {
+        label: {key: path.relative_to(root / names[0]) for key, path in members.items()}
+        for label, members in first.classes.items()
+    }
+    readers = {name: functools.partial(_read_files, root / name) for name in names}
+    name = (root.absolute().parent if root.name == AUTHORS_FOLDER else root.resolve()).name
+    return dataclasses.replace(first, name=name, classes=classes, blocks=readers)
+
+
+def _is_npy(path: str) -> bool:
+    return path.endswith(".npy")
+
+
+def _read_files(folder: Path, files: Sequence[Path]) -> Float[np.ndarray, "file dim"]:
+    rows: list[np.ndarray] = []
+    for file in files:
+        try:
+            rows.append(np.load(folder / file).ravel())
+        except _DAMAGED as error:
+            raise InputError(f"Cannot read {folder / file}: {error}") from error
+        if len(rows[-1]) != len(rows[0]):
+            raise InputError(
+                f"Block '{folder.name}' has {len(rows[-1])} features in {file}, "
+                f"but {len(rows[0])} in {files[0]}."
+            )
+    return _as_block(folder.name, np.stack(rows), files)
+
+
+def _as_block(name: str, values: Any, row_names: Sequence[object] = ()) -> np.ndarray:
+    block = np.asarray(values)
+    if block.ndim != 2 or not block.size or block.dtype.kind not in "fiub":
+        raise InputError(
+            f"Block '{name}' must be a 2-D array of numbers, one row per image, "
+            f"not {block.dtype} of shape {block.shape}."
+        )
+    with np.errstate(over="ignore"):
+        block = block.astype(np.float32, copy=False)
+    if len(bad := np.flatnonzero(~np.isfinite(block).all(axis=1))):
+        rows = some(row_names[row] if row_names else row for row in bad)
+        raise InputError(f"Block '{name}' holds NaN or infinity in row {rows}.")
+    return block

@@ -1,0 +1,37 @@
+"""The error that users can act on, and helpers that word it."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterable
+
+
+class InputError(ValueError):
+    """Something that the user supplied is wrong. Commands print it without a traceback."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str], hint: str = "") -> InputError:
+    """Refuses a mistyped name, offering the closest valid one."""
+    choices = list(choices)
+    close = difflib.get_close_matches(name, choices, n=1)
+    guess = f" Did you mean '{close[0]}'?" if close else ""
+    return InputError(f"Unknown {kind} '{name}'.{guess} Choose from: {', '.join(choices)}.{hint}")
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """Lists the first few items and counts the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def run_command(command: Callable[[], object]) -> int:
+    """Returns a command's exit status. What the user can mend is printed without a traceback."""
+    try:
+        command()
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to carry on from here.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,56 @@
+"""The features that a plan needs, whether they are stored or still to be extracted."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt64
+
+from jfsl.errors import unknown
+from jfsl.evaluation.plan import Plan
+from jfsl.features.network import Network
+from jfsl.learners.supply import Table
+from jfsl.models.extractors import PRETRAINED
+
+_ROWS_PER_READ = 1024
+
+
+class Inputs(NamedTuple):
+    """A plan's table, with keys that change whenever its values would."""
+
+    table: Table
+    row_keys: UInt64[np.ndarray, " row"]
+    block_keys: tuple[bytes, ...]
+
+
+def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
+    """Reads and checks every row once. With none chosen, all of the dataset's blocks are used."""
+    readers, examples = plan.dataset.blocks, plan.examples
+    for name in chosen:
+        if name not in readers:
+            raise unknown(f"block of {plan.dataset.name}", name, readers)
+    order = {name: place for place, name in enumerate(PRETRAINED)}
+    names = chosen or sorted(readers, key=lambda name: (order.get(name, len(order)), name))
+    hashes, widths = [hashlib.sha256() for _ in examples], {}
+    for name in names:
+        for start in range(0, len(examples), _ROWS_PER_READ):
+            # The first example goes along, so that the reader compares every width with one.
+            rows = readers[name]([examples[0], *examples[start : start + _ROWS_PER_READ]])[1:]
+            widths[name] = rows.shape[1]
+            for running, row in zip(hashes[start : start + len(rows)], rows, strict=True):
+                running.update(row.tobytes())
+    table = Table(len(examples), widths, lambda name, rows: readers[name]([examples[r] for r in rows]))
+    return Inputs(table, _shorten([running.digest() for running in hashes]), ())
+
+
+def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inputs:
+    """Reads from the networks' cache. It does not keep their weights alive."""
+    stores = {network.name: network.store for network in networks}
+    widths = {network.name: network.width for network in networks}
+    table = Table(len(keys), widths, lambda name, rows: stores[name].read([keys[r] for r in rows]))
+    return Inputs(table, _shorten(keys), tuple(network.key for network in networks))
+
+
+def _shorten(keys: Sequence[bytes]) -> UInt64[np.ndarray, " row"]:
+    return np.frombuffer(b"".join(key[:8] for key in keys), np.uint64)

@@ -1,0 +1,86 @@
+"""What a sweep will run, checked before any heavy work."""
+
+import dataclasses
+import functools
+import itertools
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jfsl.data.dataset import Dataset
+from jfsl.data.episodes import Episodes, Setting
+from jfsl.errors import InputError
+from jfsl.learners.methods import Method, find_method
+
+MAX_EPISODES = 10_000_000
+_INDICES_PER_PAGE = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    methods: tuple[Method, ...]
+    settings: tuple[Setting, ...]
+    count: int
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        methods: Sequence[Any],
+        ways: Sequence[int],
+        shots: Sequence[int],
+        queries: int,
+        count: int,
+        seed: int,
+    ) -> "Sweep":
+        if not (methods and ways and shots):
+            raise InputError("Give at least one value each for methods, ways and shots.")
+        for value in (*ways, *shots, queries, count, seed):
+            if not isinstance(value, numbers.Integral):
+                raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")
+        if not 1 <= count <= MAX_EPISODES:
+            raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
+        if seed < 0:
+            raise InputError(f"The seed must not be negative, but is {seed}.")
+        settings = [Setting(int(n), int(k), int(queries)) for n, k in itertools.product(ways, shots)]
+        found = (find_method(method) for method in methods)
+        return cls(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(settings)), count, seed)
+
+
+class Plan:
+    """A sweep on one dataset. Only `examples`, those that some episode uses, are ever read."""
+
+    def __init__(self, sweep: Sweep, dataset: Dataset) -> None:
+        self.sweep, self.dataset = sweep, dataset
+        for setting in sweep.settings:
+            setting.check(dataset)
+
+    @functools.cached_property
+    def used(self) -> Int[np.ndarray, " example"]:
+        used = np.zeros(self.dataset.sizes.sum(), bool)
+        for page in itertools.chain(*map(self._pages, self.sweep.settings)):
+            used[page.support] = used[page.queries] = True
+            if used.all():
+                break
+        return np.flatnonzero(used)
+
+    @functools.cached_property
+    def examples(self) -> list[Any]:
+        listing = self.dataset.examples
+        return [listing[index] for index in self.used]
+
+    def episodes(self, setting: Setting) -> Iterator[Episodes]:
+        """Yields the setting's episodes in pages of bounded size, as indices into `examples`."""
+        places = np.zeros(self.used[-1] + 1, np.int32)
+        places[self.used] = np.arange(len(self.used))
+        for page in self._pages(setting):
+            yield page._replace(support=places[page.support], queries=places[page.queries])
+
+    def _pages(self, setting: Setting) -> Iterator[Episodes]:
+        numbers, sizes = range(self.sweep.count), self.dataset.sizes
+        step = max(_INDICES_PER_PAGE // (setting.ways * (setting.shots + setting.queries)), 1)
+        for start in numbers[::step]:
+            yield setting.sample(sizes, self.sweep.seed, numbers[start : start + step])

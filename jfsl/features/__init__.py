@@ -1,0 +1,1 @@
+"""Batched extraction, and the cache that lets each image be embedded once."""

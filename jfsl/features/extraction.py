@@ -1,0 +1,127 @@
+"""Embeds the images that the cache lacks, decoding each once for all extractors."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jfsl import runtime
+from jfsl.data import images
+from jfsl.data.images import ImageSource, UnreadableImage, View
+from jfsl.errors import InputError
+from jfsl.features.identity import content_key, identify
+from jfsl.features.network import Network, batch_size
+
+
+class Extraction(NamedTuple):
+    embedded: int  # Images that were not yet cached.
+    seconds: float  # Without compilation.
+    failures: dict[bytes, UnreadableImage]
+
+
+class _Job(NamedTuple):
+    key: bytes
+    source: ImageSource
+    networks: tuple[int, ...]  # Those that lack this image.
+
+
+def features_of(networks: Sequence[Network], sources: Sequence[ImageSource]) -> dict[str, np.ndarray]:
+    keys = identify_all(sources)
+    embed_all(networks, sources, keys)
+    return {network.name: network.store.read(keys) for network in networks}
+
+
+def identify_all(sources: Sequence[ImageSource]) -> list[bytes]:
+    """Returns the images' keys, or refuses with every image that cannot be read."""
+    keys = identify(sources)
+    _refuse_unreadable(sources, keys)
+    return [key for key in keys if isinstance(key, bytes)]
+
+
+def embed_all(
+    networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
+) -> Extraction:
+    """Like `embed`, but refuses once it has finished if any image could not be decoded."""
+    done = embed(networks, sources, keys)
+    _refuse_unreadable(sources, [done.failures.get(key) for key in keys])
+    return done
+
+
+def _refuse_unreadable(sources: Sequence[ImageSource], outcomes: Sequence[object]) -> None:
+    lines = [
+        f"\n  {images.describe(source, index)}: {outcome}"
+        for index, (source, outcome) in enumerate(zip(sources, outcomes, strict=True))
+        if isinstance(outcome, UnreadableImage)
+    ]
+    if lines:
+        raise InputError(f"Cannot read {len(lines):,} image(s). Replace or remove:{''.join(lines)}")
+
+
+def embed(
+    networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
+) -> Extraction:
+    """Fills each network's store with the features of these images, under their keys."""
+    distinct = dict(zip(keys, sources, strict=True))
+    lacking = np.stack([network.store.lacks(list(distinct)) for network in networks], axis=1)
+    jobs = [
+        _Job(key, source, tuple(np.flatnonzero(lacks).tolist()))
+        for (key, source), lacks in zip(distinct.items(), lacking, strict=True)
+        if lacks.any()
+    ]
+    jobs.sort(key=lambda job: job.networks)
+    needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0))]
+    runtime.prepare()
+    list(runtime.in_threads(lambda network: network.program, needed, runtime.cores()))
+
+    started, failures = time.perf_counter(), {}
+    batches = (jobs[i : i + batch_size()] for i in range(0, len(jobs), batch_size()))
+    with contextlib.ExitStack() as stack:
+        for network in needed:
+            stack.enter_context(network.store)
+        bar = tqdm(desc="Embedding", total=len(jobs), unit="image", delay=1, leave=False)
+        stack.enter_context(bar)
+        # Each thread decodes a batch and then waits on it, so decoding overlaps the others' compute.
+        run = functools.partial(_embed_batch, networks)
+        for batch, failed, outputs in runtime.in_threads(run, batches, runtime.cores()):
+            failures.update(failed)
+            for index, features in outputs.items():
+                rows = [row for row, job in enumerate(batch) if index in job.networks]
+                if not np.isfinite(features[rows]).all():
+                    raise InputError(f"Extractor {networks[index].name} gave NaN or infinity.")
+                networks[index].store.add([batch[row].key for row in rows], features[rows])
+            bar.update(len(batch) + len(failed))
+    return Extraction(len(jobs) - len(failures), time.perf_counter() - started, failures)
+
+
+def _embed_batch(
+    networks: Sequence[Network], jobs: Sequence[_Job]
+) -> tuple[list[_Job], dict[bytes, UnreadableImage], dict[int, np.ndarray]]:
+    indices = sorted({index for job in jobs for index in job.networks})
+    views = {networks[index].view for index in indices}
+    pixels = {view: np.zeros((batch_size(), view.size, view.size, 3), np.uint8) for view in views}
+    decoded: list[_Job] = []
+    failed = {}
+    for job in jobs:
+        try:
+            for view, picture in _pictures(job, views).items():
+                pixels[view][len(decoded)] = picture
+            decoded.append(job)
+        except (UnreadableImage, OSError) as error:
+            failed[job.key] = UnreadableImage(str(error))
+    on_device = {view: jax.device_put(batch) for view, batch in pixels.items()}
+    outputs = {index: networks[index](on_device[networks[index].view]) for index in indices}
+    return decoded, failed, jax.device_get(outputs)
+
+
+def _pictures(job: _Job, views: set[View]) -> dict[View, np.ndarray]:
+    source = job.source.read_bytes() if isinstance(job.source, Path) else job.source
+    if isinstance(source, bytes) and content_key(source) != job.key:
+        raise UnreadableImage("the file changed during the run")
+    decode = functools.cache(functools.partial(images.decode, source))
+    return {view: view(decode(view.least_side)) for view in views}

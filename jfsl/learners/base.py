@@ -1,0 +1,94 @@
+"""What a learner is, and the few operations that most of them share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+Labels = Int[Array, " support"]
+Blocks = tuple[Float[Array, "image _dim"], ...]
+Scores = Float[Array, "query way"]
+
+
+class Mask(NamedTuple):
+    """False marks the padding of an episode."""
+
+    support: Bool[Array, " support"]
+    classes: Bool[Array, " way"]
+
+    @property
+    def ways(self) -> int:
+        """The number of scores per query, padding included."""
+        return len(self.classes)
+
+
+class Task(NamedTuple):
+    """What a learner's settings may depend on."""
+
+    ways: int
+    blocks: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Two pure functions of one episode. Callers add `vmap` and `jit`.
+
+    Attributes:
+        fit: `(params, key, support, labels, mask) -> state`, where state is any pytree of arrays.
+        score: `(params, state, queries) -> scores`, one per query and class; the highest wins.
+        params: Gives the static `params` for a task.
+        input: What `support` and `queries` are. "features" is the concatenation of the blocks,
+            `[image, dim]`, and "products" its inner products with the support images,
+            `[image, support]`. "blocks" and "block_products" are tuples of those, one per block.
+        transform: Applied to each block's rows beforehand, once per image.
+        selection: `(params, state) -> [block]`, how much each block counts.
+        transductive: Whether a query's scores depend on the other queries.
+        per_block: Whether the scores are `[block, query, way]`. See `ensembles.per_block`.
+    """
+
+    fit: Callable[..., Any]
+    score: Callable[..., Array]
+    params: Callable[[Task], Any] = lambda task: None
+    input: Literal["features", "blocks", "products", "block_products"] = "features"
+    transform: Callable[[Array], Array] = lambda block: block
+    selection: Callable[..., Float[Array, " block"]] | None = None
+    transductive: bool = False
+    per_block: bool = False
+
+    @property
+    def takes_products(self) -> bool:
+        return self.input in ("products", "block_products")
+
+    def present(self, blocks: Blocks, support: Blocks) -> Any:
+        """Turns transformed blocks into this learner's input."""
+        if self.takes_products:
+            products = tuple(block @ other.T for block, other in zip(blocks, support, strict=True))
+            return sum(products) if self.input == "products" else products
+        return jnp.concatenate(blocks, axis=-1) if self.input == "features" else blocks
+
+
+def one_hot(labels: Labels, mask: Mask) -> Float[Array, "support way"]:
+    """Targets whose padded rows are zero."""
+    return jax.nn.one_hot(labels, mask.ways) * mask.support[:, None]
+
+
+def cross_entropy(logits: Float[Array, "support way"], labels: Labels, mask: Mask) -> Array:
+    """The mean over the real support images, among the real classes."""
+    log_probabilities = jax.nn.log_softmax(jnp.where(mask.classes, logits, -1e30))
+    return -jnp.sum(one_hot(labels, mask) * log_probabilities) / mask.support.sum()
+
+
+def inverse_root(squared_norm: Array) -> Array:
+    """1/√x, but 0 with a finite gradient at 0, so that an all-zero feature scores 0."""
+    empty = squared_norm == 0
+    return jnp.where(empty, 0, jax.lax.rsqrt(jnp.where(empty, 1, squared_norm)))
+
+
+def l2_normalise(rows: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
+    # Scaling to a peak of 1 first keeps the squares inside float32's range.
+    peak = jnp.abs(rows).max(-1, keepdims=True)
+    rows = rows / jnp.where(peak == 0, 1, peak)
+    return rows * inverse_root(jnp.sum(rows * rows, axis=-1, keepdims=True))

@@ -1,0 +1,76 @@
+"""The library paper's head (Chowdhury et al. 2021): tanh(x·W₁ + b₁)·W₂ + b₂, fitted by Adam.
+
+The loss is the support set's mean cross-entropy plus γ·(‖W₁‖ + ‖W₂‖), with Frobenius norms that
+are not squared.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
+from jfsl.learners.published import HeadParams, published_params
+
+
+class Head(NamedTuple):
+    w1: Float[Array, "dim hidden"]
+    b1: Float[Array, " hidden"]
+    w2: Float[Array, "hidden way"]
+    b2: Float[Array, " way"]
+
+    def __call__(self, x: Float[Array, "image dim"]) -> Scores:
+        return jnp.tanh(x @ self.w1 + self.b1) @ self.w2 + self.b2
+
+
+def uniform_rows(key: PRNGKeyArray, real: Bool[Array, " row"], width: int) -> Array:
+    """U(±1) in the real rows and 0 in the others. Padding does not change what is drawn."""
+    draws = jax.random.uniform(key, (len(real), width), minval=-1, maxval=1)
+    return draws[jnp.cumsum(real) - 1] * real[:, None]
+
+
+def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> Head:
+    """PyTorch's default: every weight and bias from U(±1/√fan_in)."""
+    keys = jax.random.split(key, 3)
+    w1, b1 = (
+        jax.random.uniform(key, shape, minval=-1, maxval=1) / dim**0.5
+        for key, shape in zip(keys, ((dim, hidden), (hidden,)), strict=False)
+    )
+    output = uniform_rows(keys[2], mask.classes, hidden + 1).T / hidden**0.5
+    return Head(w1, b1, output[:-1], output[-1])
+
+
+def train(
+    params: HeadParams, head: Head, support: Float[Array, "support dim"], labels: Labels, mask: Mask
+) -> tuple[Head, Float[Array, " step"]]:
+    """Takes full-batch Adam steps. Also returns the loss before each."""
+    adam = optax.adam(params.lr)
+
+    def loss(head: Head) -> Array:
+        penalty = jnp.linalg.norm(head.w1) + jnp.linalg.norm(head.w2)
+        return cross_entropy(head(support), labels, mask) + params.gamma * penalty
+
+    def step(carry, _):
+        head, moments = carry
+        value, gradient = jax.value_and_grad(loss)(head)
+        updates, moments = adam.update(gradient, moments)
+        return (optax.apply_updates(head, updates), moments), value
+
+    (head, _), losses = jax.lax.scan(step, (head, adam.init(head)), length=params.steps)
+    return head, losses
+
+
+def fit(
+    params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
+) -> Head:
+    head = initial_head(key, support.shape[1], params.hidden, mask)
+    return train(params, head, support, labels, mask)[0]
+
+
+def score(params: HeadParams, head: Head, queries: Float[Array, "query dim"]) -> Scores:
+    return head(queries)
+
+
+LEARNER = Learner(fit, score, published_params)

@@ -1,0 +1,62 @@
+"""The methods that users can name."""
+
+import dataclasses
+from typing import Any
+
+from jfsl import plugins
+from jfsl.errors import InputError, unknown
+from jfsl.learners import head, span, sur
+from jfsl.learners.base import Learner
+from jfsl.learners.ensembles import ENSEMBLES, per_block
+from jfsl.learners.published import published_params
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """Methods with the same learner share its fits."""
+
+    name: str
+    learner: Learner
+    ensemble: str = ""  # How a learner's fits per block are combined; if empty, they are not.
+
+    @property
+    def one_per_block(self) -> bool:
+        return self.learner.per_block and not self.ensemble
+
+
+def _head_family(library: Learner, single: Learner, suffix: str) -> list[Method]:
+    ensembles = [Method(f"{kind}_ensemble{suffix}", single, kind) for kind in ENSEMBLES]
+    return [Method(f"library{suffix}", library), Method(f"single{suffix}", single), *ensembles]
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        *_head_family(head.LEARNER, per_block(head.LEARNER, published_params), ""),
+        *_head_family(span.LEARNER, per_block(span.LEARNER, span.params_for), "_span"),
+        Method("sur", sur.LEARNER),
+        Method("ncc", sur.NCC),
+        Method("ncc_single", per_block(sur.NCC)),
+    )
+}
+
+
+def find_method(choice: Any) -> Method:
+    """Takes a name, `package.module:name`, a Learner, or any object with `fit` and `score`."""
+    if not isinstance(choice, str):
+        named = choice.fit if isinstance(choice, Learner) else choice
+        return _adopt(getattr(named, "__name__", type(named).__name__), choice)
+    if choice in METHODS:
+        return METHODS[choice]
+    if plugins.is_reference(choice):
+        return _adopt(choice, plugins.resolve(choice))
+    raise unknown("method", choice, METHODS, " Or give your own as package.module:name.")
+
+
+def _adopt(name: str, own: Any) -> Method:
+    if not all(callable(getattr(own, function, None)) for function in ("fit", "score")):
+        raise InputError(f"Method {name} must be a jfsl.Learner, with functions fit and score.")
+    if isinstance(own, Learner):
+        return Method(name, own)
+    fields = [field.name for field in dataclasses.fields(Learner) if hasattr(own, field.name)]
+    return Method(name, Learner(**{field: getattr(own, field) for field in fields}))

@@ -1,0 +1,118 @@
+"""Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the device."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jfsl import runtime
+from jfsl.data.episodes import Episodes
+from jfsl.learners.base import Learner, Mask, Task
+from jfsl.learners.ensembles import ENSEMBLES
+from jfsl.learners.supply import Supply, from_blocks
+
+MAX_CHUNK = 1024
+_CPU_CACHE_BYTES = 8 * 2**20
+# While it is fitted, a state has a gradient, two moments and some scratch space beside it.
+_STATE_COPIES = 6
+
+
+class Runner:
+    """A learner on episodes of one shape.
+
+    Each episode gives one row of `outcomes`: an accuracy per result, which is NaN if any score was
+    not finite, and then the learner's selection if it has one. A learner has one result, or one
+    per block followed by one per ensemble.
+    """
+
+    def __init__(
+        self, learner: Learner, widths: Mapping[str, int], ways: int, example: Episodes
+    ) -> None:
+        self._learner, self._blocks = learner, len(widths)
+        self._params = learner.params(Task(ways, tuple(widths)))
+        episode = example.take(0)
+        self._images = len(episode.support) + len(episode.queries)
+        blocks = tuple(jax.ShapeDtypeStruct((self._images, w), np.float32) for w in widths.values())
+
+        def from_features(blocks: Any, episode: Episodes) -> tuple[Array, Any]:
+            blocks = tuple(learner.transform(block) for block in blocks)
+            inputs = from_blocks(learner, blocks, episode.support, episode.queries)
+            state = self._fit(inputs[0], episode)
+            return self._judge(state, inputs[1], episode), (inputs, [state] * _STATE_COPIES)
+
+        # The program itself identifies the learner, so any edit that matters changes the key.
+        lowered = runtime.lower(from_features, blocks, episode)
+        self.key = runtime.digest(lowered)
+        # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
+        # Two at once can take every thread and hang, so such learners take episodes in turn.
+        self._in_turn = "@lapack_" in lowered.as_text()
+        held = jax.tree.leaves(lowered.out_info[1])
+        self._bytes = sum(array.size * array.dtype.itemsize for array in held)
+
+    def outcomes(
+        self, episodes: Episodes, supply: Supply, compiler: runtime.Compiler, most: int
+    ) -> Iterator[Float[np.ndarray, "episode column"]]:
+        """Yields the episodes' rows in order, `most` or fewer at a time."""
+        size, workers = self._layout(supply, most)
+        done, count = 0, len(episodes.seeds)
+
+        def run(start: int) -> np.ndarray:
+            # The last chunk repeats an episode, so that one program serves all of them.
+            chunk = episodes.take(np.arange(start, start + size).clip(max=count - 1))
+            inputs = supply(chunk.support, chunk.queries)
+            return np.asarray(compiler(self._solve, *inputs, chunk))[: count - start]
+
+        while done < count:
+            try:
+                for rows in runtime.in_threads(run, range(done, count, size), workers):
+                    done += len(rows)
+                    yield rows
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                if not runtime.is_out_of_memory(error) or size == workers == 1:
+                    raise
+                size, workers = max(size // 2, 1), 1
+
+    def _layout(self, supply: Supply, most: int) -> tuple[int, int]:
+        """How many episodes a chunk holds, and how many chunks run at once."""
+        each = self._bytes + supply.bytes_per_episode(self._images)
+        fitting = max(runtime.memory_budget() // each, 1)
+        if runtime.on_cpu():
+            # Small chunks stay in the cache, and each keeps about one core busy.
+            workers = min(runtime.cores(), fitting)
+            size = min(_CPU_CACHE_BYTES // each, fitting // workers, most // workers)
+        else:
+            # The host prepares one chunk while the device runs another.
+            workers = min(2, fitting)
+            size = min(fitting // workers, most)
+        # Powers of two let other runs reuse the compiled program.
+        return 1 << (min(max(size, 1), MAX_CHUNK).bit_length() - 1), workers
+
+    def _solve(self, *chunk: Any) -> Array:
+        def outcome(inputs: tuple[Any, Any, Episodes]) -> Array:
+            support, queries, episode = inputs
+            return self._judge(self._fit(support, episode), queries, episode)
+
+        return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
+
+    def _fit(self, support: Any, episode: Any) -> Any:
+        key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
+        mask = Mask(episode.support_mask, episode.class_mask)
+        return self._learner.fit(self._params, key, support, episode.support_labels, mask)
+
+    def _judge(self, state: Any, queries: Any, episode: Any) -> Array:
+        learner, real = self._learner, episode.query_mask
+        scores = learner.score(self._params, state, queries)
+        expected = (*[self._blocks] * learner.per_block, len(real), len(episode.class_mask))
+        if scores.shape != expected:
+            raise ValueError(f"score returned shape {scores.shape}, not {expected}")
+        scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
+        scores = jnp.where(episode.class_mask, scores, -jnp.inf)
+        if learner.per_block:
+            scores = jnp.vstack([scores, *(combine(scores)[None] for combine in ENSEMBLES.values())])
+        right = jnp.where(jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels)
+        accuracies = jnp.where(real, right, 0).sum(-1) / real.sum()
+        selection = [learner.selection(self._params, state)] if learner.selection else []
+        return jnp.hstack([accuracies, *selection]).astype(np.float32)

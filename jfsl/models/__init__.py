@@ -1,0 +1,1 @@
+"""Frozen networks in Flax NNX, their weights, and the table of extractors."""

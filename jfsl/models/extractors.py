@@ -1,0 +1,164 @@
+"""The table of extractors, and what makes a user's own backbone one of them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, UInt8
+
+from jfsl import plugins
+from jfsl.data.images import View
+from jfsl.errors import InputError, unknown
+from jfsl.models.bit import BiT
+from jfsl.models.checkpoint import Checkpoint
+from jfsl.models.densenet import DenseNet
+from jfsl.models.dinov2 import DINOv2
+from jfsl.models.layers import Features, Maps
+from jfsl.models.resnet import ResNet
+from jfsl.models.weights import find_checkpoint
+
+ILSVRC = "ILSVRC-2012"
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclasses.dataclass(frozen=True)
+class Extractor:
+    """A frozen network, and how images are prepared for it.
+
+    Attributes:
+        name: Its name in results.
+        network: Maps normalised NHWC images to one vector each, or to maps, which are averaged.
+        view: How an image is resized and cropped.
+        mean, std: The normalisation of each channel, on a scale from 0 to 1.
+        weights_id: Identifies ported weights on any machine. Leave it empty for your own network.
+    """
+
+    name: str
+    network: Callable[[Maps], Array]
+    view: View = View()  # noqa: RUF009 (it is frozen)
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    weights_id: str = ""
+
+    def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
+        mean, std = (255 * np.array(values, np.float32) for values in (self.mean, self.std))
+        output = self.network((pixels.astype(np.float32) - mean) / std)
+        if output.ndim not in (2, 4) or len(output) != len(pixels):
+            raise ValueError(f"{len(pixels)} images gave shape {output.shape}, not a vector each")
+        return (output.mean((1, 2)) if output.ndim == 4 else output).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    build: Callable[[Checkpoint], Any]
+    repository: str  # On the Hugging Face hub.
+    trained_on: str = ILSVRC
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+
+
+_LIBRARY = {
+    "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),
+    "resnet34": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=False),
+    "resnet50": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
+    "resnet101": partial(ResNet, depths=(3, 4, 23, 3), bottleneck=True),
+    "resnet152": partial(ResNet, depths=(3, 8, 36, 3), bottleneck=True),
+    "densenet121": partial(DenseNet, depths=(6, 12, 24, 16), growth=32),
+    "densenet161": partial(DenseNet, depths=(6, 12, 36, 24), growth=48),
+    "densenet169": partial(DenseNet, depths=(6, 12, 32, 32), growth=32),
+    "densenet201": partial(DenseNet, depths=(6, 12, 48, 32), growth=32),
+}
+LIBRARY = tuple(_LIBRARY)
+
+
+def _bit(size: str, depths: Sequence[int], width: int) -> Pretrained:
+    build, half = partial(BiT, depths=depths, width=width), (0.5, 0.5, 0.5)
+    return Pretrained(build, f"timm/resnetv2_{size}_bit.goog_in21k", "ImageNet-21k", half, half)
+
+
+def _dinov2(size: str, depth: int, dim: int) -> Pretrained:
+    return Pretrained(partial(DINOv2, depth=depth, dim=dim), f"facebook/dinov2-{size}", "LVD-142M")
+
+
+PRETRAINED = {
+    **{name: Pretrained(build, f"timm/{name}.tv_in1k") for name, build in _LIBRARY.items()},
+    "bit_r50x1": _bit("50x1", (3, 4, 6, 3), 1),
+    "bit_r101x3": _bit("101x3", (3, 4, 23, 3), 3),
+    "bit_r152x4": _bit("152x4", (3, 8, 36, 3), 4),
+    "dinov2_small": _dinov2("small", 12, 384),
+    "dinov2_base": _dinov2("base", 12, 768),
+    "dinov2_large": _dinov2("large", 24, 1024),
+}
+
+
+def beyond_ilsvrc(names: Sequence[str]) -> str:
+    """Names the extractors that were trained on more than ILSVRC-2012, with their data."""
+    data = {name: PRETRAINED[name].trained_on for name in names if name in PRETRAINED}
+    return ", ".join(f"{name} ({seen})" for name, seen in data.items() if seen != ILSVRC)
+
+
+def extractor_name(choice: Any) -> str:
+    """The name under which `load_extractor(choice)` is reported. Refuses an unknown one."""
+    if isinstance(choice, Extractor):
+        return choice.name
+    if not isinstance(choice, str):
+        return getattr(choice, "__name__", type(choice).__name__)
+    name = choice.partition("=")[0]
+    if name in PRETRAINED or plugins.is_reference(choice):
+        return name
+    raise unknown("extractor", name, PRETRAINED, " Or give your own as package.module:name.")
+
+
+def load_extractors(choices: Any) -> Iterator[Extractor]:
+    """Loads one or several: `NAME`, `NAME=WEIGHTS`, `package.module:name`, or an object.
+
+    They come one at a time, so that a caller can let go of each one's weights on the host.
+    """
+    if isinstance(choices, str):
+        choices = [choice.strip() for choice in choices.split(",")]
+    choices = choices if isinstance(choices, list | tuple) else [choices]
+    names = [extractor_name(choice) for choice in choices]
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"Give one or more extractors with distinct names, not {names}.")
+    problems = []
+    for name, choice in zip(names, choices, strict=True):
+        try:
+            yield _load(name, choice)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _load(name: str, choice: Any) -> Extractor:
+    if not isinstance(choice, str):
+        return _adopt(name, choice)
+    if name not in PRETRAINED:
+        return _adopt(name, plugins.resolve(choice))
+    entry = PRETRAINED[name]
+    weights = find_checkpoint(name, entry.repository, choice.partition("=")[2])
+    return Extractor(name, entry.build(weights), View(), entry.mean, entry.std, weights.close())
+
+
+def _adopt(name: str, backbone: Any) -> Extractor:
+    """Takes an Extractor, a module, a function of images, or a function that returns one."""
+    if _needs_no_arguments(backbone):
+        backbone = backbone()
+    extractor = backbone if isinstance(backbone, Extractor) else Extractor(name, backbone)
+    network = extractor.network
+    if isinstance(network, type) or not callable(network):
+        raise InputError(f"Extractor {name} must be a built network, not {network!r}.")
+    if isinstance(network, nnx.Module):
+        network = nnx.clone(network)
+        network.eval()  # Batch statistics and dropout would make features depend on the batch.
+    return dataclasses.replace(extractor, name=name, network=network)
+
+
+def _needs_no_arguments(candidate: Any) -> bool:
+    if not (inspect.isfunction(candidate) or inspect.isclass(candidate)):
+        return False
+    return all(p.default is not p.empty for p in inspect.signature(candidate).parameters.values())

@@ -1,0 +1,90 @@
+"""Frozen layers, each built from a checkpoint's tensors under PyTorch's names. Maps are NHWC."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jfsl import runtime
+from jfsl.models import winograd
+from jfsl.models.checkpoint import Checkpoint
+
+Maps = Float[Array, "batch height width channel"]
+Features = Float[Array, "batch dim"]
+
+
+class Conv(nnx.Module):
+    """A convolution with PyTorch's symmetric padding, and an optional bias."""
+
+    def __init__(
+        self, kernel: Float[np.ndarray, "out in size size"], bias: np.ndarray | None, stride: int
+    ) -> None:
+        self.size, self.stride = kernel.shape[-1], stride
+        # The widest layers see maps too small to repay a kernel of four times the size.
+        self.winograd = runtime.on_cpu() and (self.size, stride) == (3, 1) and len(kernel) < 512
+        kernel = np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
+        self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
+        self.bias = nnx.data(bias)
+
+    def __call__(self, x: Maps) -> Maps:
+        x = _convolve(x, self.kernel, self.stride, self.winograd)
+        return x if self.bias is None else x + self.bias
+
+
+# Jitted, so that the many layers of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _convolve(x: Maps, kernel: Array, stride: int, use_winograd: bool) -> Maps:
+    if use_winograd:
+        return winograd.convolve(x, kernel)
+    padding = [(len(kernel) // 2,) * 2] * 2
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
+
+
+class BatchNorm(nnx.Module):
+    """BatchNorm on its running statistics, which is a scale and a shift."""
+
+    def __init__(self, weights: Checkpoint, name: str, channels: int) -> None:
+        weight, bias, mean, variance = (
+            weights.take(f"{name}.{part}", channels)
+            for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        self.scale = weight / np.sqrt(variance + np.float32(1e-5))
+        self.shift = bias - mean * self.scale
+
+    def __call__(self, x: Maps) -> Maps:
+        return x * self.scale + self.shift
+
+
+def conv(
+    weights: Checkpoint,
+    name: str,
+    inputs: int,
+    outputs: int,
+    size: int,
+    stride: int = 1,
+    *,
+    norm: str = "",
+) -> Conv:
+    """Loads a convolution, folding into it the BatchNorm named `norm` that follows it."""
+    kernel = weights.take(f"{name}.weight", outputs, inputs, size, size)
+    if not norm:
+        return Conv(kernel, None, stride)
+    following = BatchNorm(weights, norm, outputs)
+    return Conv(kernel * following.scale[:, None, None, None], following.shift, stride)
+
+
+def max_pool(x: Maps) -> Maps:
+    """3×3 with stride 2, padded with zeros. After a ReLU that equals padding with −∞."""
+    _, height, width, _ = x.shape
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    # On a CPU these slices run three times as fast as reduce_window.
+    taps = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
+    return functools.reduce(jnp.maximum, taps)
+
+
+def relu(x: Array) -> Array:
+    return jnp.maximum(x, 0)

@@ -1,0 +1,56 @@
+"""ResNet (He et al. 2016), as torchvision builds it."""
+
+from collections.abc import Sequence
+
+from flax import nnx
+
+from jfsl.models.checkpoint import Checkpoint
+from jfsl.models.layers import Features, Maps, conv, max_pool, relu
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, weights: Checkpoint, name: str, inputs: int, width: int, stride: int, bottleneck: bool
+    ) -> None:
+        self.outputs = 4 * width if bottleneck else width
+        shapes = (
+            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+            if bottleneck
+            else [(inputs, width, 3, stride), (width, width, 3, 1)]
+        )
+        self.convs = nnx.List(
+            conv(weights, f"{name}.conv{i}", *shape, norm=f"{name}.bn{i}")
+            for i, shape in enumerate(shapes, 1)
+        )
+        down = f"{name}.downsample"
+        self.shortcut = (
+            conv(weights, f"{down}.0", inputs, self.outputs, 1, stride, norm=f"{down}.1")
+            if inputs != self.outputs
+            else None
+        )
+
+    def __call__(self, x: Maps) -> Maps:
+        residual = self.convs[0](x)
+        for layer in self.convs[1:]:
+            residual = layer(relu(residual))
+        return relu(residual + (x if self.shortcut is None else self.shortcut(x)))
+
+
+class ResNet(nnx.Module):
+    """Returns the global average of the last stage."""
+
+    def __init__(self, weights: Checkpoint, depths: Sequence[int], bottleneck: bool) -> None:
+        self.stem = conv(weights, "conv1", 3, 64, 7, 2, norm="bn1")
+        self.blocks = nnx.List[Block]()
+        channels = 64
+        for stage, depth in enumerate(depths):
+            for index in range(depth):
+                name, stride = f"layer{stage + 1}.{index}", 2 if stage and not index else 1
+                self.blocks.append(Block(weights, name, channels, 64 << stage, stride, bottleneck))
+                channels = self.blocks[-1].outputs
+
+    def __call__(self, x: Maps) -> Features:
+        x = max_pool(relu(self.stem(x)))
+        for block in self.blocks:
+            x = block(x)
+        return x.mean((1, 2))

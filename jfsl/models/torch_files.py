@@ -1,0 +1,92 @@
+"""Reads what `torch.save` writes, without PyTorch and without running code from the file."""
+
+import collections
+import dataclasses
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import jax.numpy as jnp
+import numpy as np
+
+_DTYPES = {
+    "FloatStorage": np.float32,
+    "DoubleStorage": np.float64,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": jnp.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+_STREAM_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+@dataclasses.dataclass
+class _Tensor:
+    storage: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def view(self, values: np.ndarray) -> np.ndarray:
+        # Unlike as_strided, this constructor checks that the view stays inside its buffer.
+        strides = [stride * values.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, values.dtype, values, self.offset * values.itemsize, strides)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds dictionaries and tensor descriptions, and refuses everything else."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="latin1")
+        self.dtypes: dict[str, np.dtype] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "collections", "OrderedDict":
+                return collections.OrderedDict
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda *arguments: _Tensor(*arguments[:4])
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch" | "torch.cuda", _ if name in _DTYPES:
+                return name
+        raise ValueError(f"it would run {module}.{name}; save only the model's state_dict()")
+
+    def persistent_load(self, reference: Any) -> str:
+        _, storage_type, key, *_ = reference
+        self.dtypes[key] = np.dtype(_DTYPES[storage_type])
+        return str(key)
+
+
+def read_state_dict(path: Path) -> dict[str, np.ndarray]:
+    content, storages = _read_zip(path) if zipfile.is_zipfile(path) else _read_stream(path)
+    content = content.get("state_dict", content.get("model", content))
+    return {k: v.view(storages[v.storage]) for k, v in content.items() if isinstance(v, _Tensor)}
+
+
+def _read_zip(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    with zipfile.ZipFile(path) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        unpickler = _Unpickler(archive.open(f"{root}/data.pkl"))
+        return unpickler.load(), {
+            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
+            for key, dtype in unpickler.dtypes.items()
+        }
+
+
+def _read_stream(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
+    """The format before PyTorch 1.6: five pickles, then each storage behind its length."""
+    with path.open("rb") as file:
+        if _Unpickler(file).load() != _STREAM_MAGIC:
+            raise ValueError("it is not a PyTorch checkpoint")
+        for _header in ("protocol version", "system information"):
+            _Unpickler(file).load()
+        unpickler = _Unpickler(file)
+        content, storages = unpickler.load(), {}
+        for key in _Unpickler(file).load():
+            count, dtype = int.from_bytes(file.read(8), "little"), unpickler.dtypes[key]
+            storages[key] = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+        return content, storages

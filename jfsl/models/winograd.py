@@ -1,0 +1,47 @@
+"""3×3 convolution by Winograd's F(4×4, 3×3), with a quarter of the multiplications.
+
+The transforms are those of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks",
+2016. cuDNN chooses such algorithms itself; XLA's CPU backend does not.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+_INPUT = (
+    (4, 0, -5, 0, 1, 0),
+    (0, -4, -4, 1, 1, 0),
+    (0, 4, -4, -1, 1, 0),
+    (0, -2, -1, 2, 1, 0),
+    (0, 2, -1, -2, 1, 0),
+    (0, 4, 0, -5, 0, 1),
+)
+_KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+
+
+def transform_kernel(kernel: Float[np.ndarray, "3 3 in out"]) -> Float[np.ndarray, "36 in out"]:
+    # Columns come first, as they do once `convolve` has transformed both axes of a tile.
+    both_axes = np.kron(_KERNEL, _KERNEL).astype(np.float32)
+    return (both_axes @ kernel.swapaxes(0, 1).reshape(9, -1)).reshape(36, *kernel.shape[2:])
+
+
+def convolve(
+    x: Float[Array, "batch height width in"], kernel: Float[Array, "36 in out"]
+) -> Float[Array, "batch height width out"]:
+    """Equals a convolution with stride 1 and padding 1."""
+    batch, height, width, channels = x.shape
+    rows, columns = -(-height // 4), -(-width // 4)
+    x = jnp.pad(x, ((0, 0), (1, 4 * rows - height + 1), (1, 4 * columns - width + 1), (0, 0)))
+    x = _mix([x[:, i : i + 4 * rows - 3 : 4] for i in range(6)])
+    x = _mix([x[..., i : i + 4 * columns - 3 : 4, :] for i in range(6)])
+    products = x.reshape(36, -1, channels) @ kernel
+    tiles = np.kron(_OUTPUT, _OUTPUT).astype(np.float32) @ products.reshape(36, -1)
+    tiles = tiles.reshape(4, 4, batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
+    return tiles.reshape(batch, 4 * rows, 4 * columns, -1)[:, :height, :width]
+
+
+def _mix(taps: Sequence[Array]) -> Array:
+    return jnp.stack([sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in _INPUT])

@@ -1,0 +1,118 @@
+"""How programs are compiled, identified and spread over the hardware."""
+
+import collections
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import psutil
+
+from jfsl.storage import cache_dir
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_budget() -> int:
+    """The bytes that the feature table may take on the device, and as many for running episodes."""
+    if on_cpu():
+        return min(psutil.virtual_memory().available // 4, 5 * 2**28)
+    stats = jax.local_devices()[0].memory_stats()
+    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
+
+
+@functools.cache
+def prepare() -> None:
+    """Keeps compiled programs between runs, and freed memory between calls."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if platform.libc_ver()[0] == "glibc":
+        # XLA's CPU runtime allocates its scratch space on every call. glibc would hand it back to
+        # the kernel each time, and faulting it in again takes as long as the arithmetic.
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**29), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def lower(function: Callable[..., Any], *examples: Any) -> jax.stages.Lowered:
+    # By default GPUs multiply in TF32 and TPUs in bfloat16, and results would depend on the device.
+    with jax.default_matmul_precision("float32"):
+        return jax.jit(function).lower(*examples)
+
+
+def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    prepare()
+    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
+    return lowered.compile({"xla_cpu_prefer_vector_width": 512} if on_cpu() else None)
+
+
+def digest(*parts: Any) -> bytes:
+    """Identifies arrays by their content, programs by their operations, and the rest by repr."""
+    result = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+            part = jax.random.key_data(part)
+        if isinstance(part, jax.stages.Lowered):
+            result.update(part.as_text().encode())
+        elif isinstance(part, np.ndarray | jax.Array):
+            result.update(f"{part.dtype}{part.shape}".encode())
+            result.update(np.ravel(np.asarray(part)).view(np.uint8).data)
+        else:
+            result.update(repr(part).encode())
+    return result.digest()[:16]
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """Maps in order, starting only a few items ahead, so that memory stays level."""
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Compiler:
+    """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        signature = (function, *((a.shape, a.dtype) for a in jax.tree.leaves(arguments)))
+        with self._lock:
+            if signature not in self._programs:
+                started = time.perf_counter()
+                self._programs[signature] = compile_program(lower(function, *arguments))
+                self.seconds += time.perf_counter() - started
+        return self._programs[signature](*arguments)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
