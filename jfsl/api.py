@@ -63,7 +63,9 @@ def evaluate(
     plan = Plan(sweep, from_arrays("features", features, labels))
     with tempfile.TemporaryDirectory() as scratch:
         records = Path(workdir or scratch).expanduser() / "records"
-        results: list[Result] = list(Cells(plan, stored_inputs(plan)).run(records, runtime.Compiler()))
+        results: list[Result] = list(
+            Cells(plan, stored_inputs(plan)).run(records, runtime.Compiler())
+        )
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:

@@ -45,7 +45,9 @@ def load_config(choice: str, overrides: Sequence[tuple[str, str]] = ()) -> Confi
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"Cannot load the config {path}: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"Cannot load the config {path}: {type(error).__name__}: {error}"
+        ) from error
     fields = dict(_fields(config))
     given: dict[str, Any] = {}
     for field, text in overrides:

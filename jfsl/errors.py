@@ -28,7 +28,7 @@ def run_command(command: Callable[[], object]) -> int:
     """Returns a command's exit status. What the user can mend is printed without a traceback."""
     try:
         command()
-    except (InputError, OSError) as error:
+    except (InputError, OSError, MemoryError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

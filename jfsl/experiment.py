@@ -50,7 +50,9 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
     compiler = runtime.Compiler()
     results = [result for each in cells for result in each.run(workdir / "records", compiler)]
     order = [method.name for method in sweep.methods]
-    results.sort(key=lambda r: ([p.dataset.name for p in plans].index(r.dataset), order.index(r.method)))
+    results.sort(
+        key=lambda r: ([p.dataset.name for p in plans].index(r.dataset), order.index(r.method))
+    )
 
     print_results(results)
     seconds = {"total": time.perf_counter() - started, "compiling_learners": compiler.seconds}

@@ -1,6 +1,7 @@
 """How programs are compiled, identified and spread over the hardware."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 import psutil
+import threadpoolctl
 
 from jfsl.storage import cache_dir
 
@@ -96,6 +98,11 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
+def single_threaded_blas() -> contextlib.AbstractContextManager[Any]:
+    """For when every core has its own work: LAPACK's idle threads spin, and would take the cores."""
+    return threadpoolctl.threadpool_limits(1, "blas")
+
+
 class Compiler:
     """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them."""
 
@@ -109,9 +116,21 @@ class Compiler:
         with self._lock:
             if signature not in self._programs:
                 started = time.perf_counter()
-                self._programs[signature] = compile_program(lower(function, *arguments))
+                program = compile_program(lower(function, *arguments))
                 self.seconds += time.perf_counter() - started
+                _check_memory(program)
+                self._programs[signature] = program
         return self._programs[signature](*arguments)
+
+
+def _check_memory(program: jax.stages.Compiled) -> None:
+    """An accelerator raises when its memory runs out, but on a CPU the process would be killed."""
+    analysis: Any = program.memory_analysis()
+    needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if on_cpu() else 0
+    if needed > (free := psutil.virtual_memory().available):
+        raise MemoryError(
+            f"This needs {needed / 1e9:.1f} GB of memory; {free / 1e9:.1f} GB are free."
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -77,7 +77,9 @@ class Setting:
         starts = np.cumsum(sizes) - sizes
         images = (starts[classes] + _without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
         images = images.reshape(len(numbers), -1)
-        labels = np.broadcast_to(np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape)
+        labels = np.broadcast_to(
+            np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape
+        )
         mask = np.broadcast_to(True, images.shape)
         parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
         support, queries = zip(*parts, strict=True)

@@ -14,7 +14,9 @@ def glyphs() -> Dataset:
     for number in range(CLASSES):
         rng = np.random.default_rng(number)
         strokes = rng.uniform(-1, 1, (rng.integers(2, 5), 4, 2))
-        classes[f"glyph{number:02}"] = {str(i): _write(strokes, rng) for i in range(IMAGES_PER_CLASS)}
+        classes[f"glyph{number:02}"] = {
+            str(i): _write(strokes, rng) for i in range(IMAGES_PER_CLASS)
+        }
     return Dataset("synthetic", classes, layout="invented characters, drawn on the spot")
 
 

@@ -40,7 +40,9 @@ class Cells:
     def run(self, records: Path, compiler: runtime.Compiler) -> Iterator[Result]:
         """Computes the episodes that `records` lacks. A result may be a failure."""
         sweep = self._plan.sweep
-        cost = sum(direct_cost(sweep.count, s.ways * s.shots, s.ways * s.queries) for s in sweep.settings)
+        cost = sum(
+            direct_cost(sweep.count, s.ways * s.shots, s.ways * s.queries) for s in sweep.settings
+        )
         for learner, runners in self._runners.items():
             methods = [method for method in sweep.methods if method.learner == learner]
             supply = Supply(learner, self._inputs.table, cost, compiler)
@@ -49,7 +51,9 @@ class Cells:
                 title = f"{', '.join(method.name for method in methods)} at {setting}"
                 with (
                     RowStore(records / f"v{RECORDS_VERSION}" / key.hex()) as store,
-                    tqdm(desc=title, total=sweep.count, unit="episode", delay=1, leave=False) as bar,
+                    tqdm(
+                        desc=title, total=sweep.count, unit="episode", delay=1, leave=False
+                    ) as bar,
                 ):
                     rows = self._record(setting, runner, supply, compiler, store, bar)
                 for method in methods:

@@ -40,7 +40,9 @@ def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
             widths[name] = rows.shape[1]
             for running, row in zip(hashes[start : start + len(rows)], rows, strict=True):
                 running.update(row.tobytes())
-    table = Table(len(examples), widths, lambda name, rows: readers[name]([examples[r] for r in rows]))
+    table = Table(
+        len(examples), widths, lambda name, rows: readers[name]([examples[r] for r in rows])
+    )
     return Inputs(table, _shorten([running.digest() for running in hashes]), ())
 
 

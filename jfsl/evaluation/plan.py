@@ -40,12 +40,16 @@ class Sweep:
             raise InputError("Give at least one value each for methods, ways and shots.")
         for value in (*ways, *shots, queries, count, seed):
             if not isinstance(value, numbers.Integral):
-                raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")
+                raise InputError(
+                    f"Ways, shots, queries, counts and seeds are integers, not {value!r}."
+                )
         if not 1 <= count <= MAX_EPISODES:
             raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
         if seed < 0:
             raise InputError(f"The seed must not be negative, but is {seed}.")
-        settings = [Setting(int(n), int(k), int(queries)) for n, k in itertools.product(ways, shots)]
+        settings = [
+            Setting(int(n), int(k), int(queries)) for n, k in itertools.product(ways, shots)
+        ]
         found = (find_method(method) for method in methods)
         return cls(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(settings)), count, seed)
 

@@ -31,7 +31,9 @@ class _Job(NamedTuple):
     networks: tuple[int, ...]  # Those that lack this image.
 
 
-def features_of(networks: Sequence[Network], sources: Sequence[ImageSource]) -> dict[str, np.ndarray]:
+def features_of(
+    networks: Sequence[Network], sources: Sequence[ImageSource]
+) -> dict[str, np.ndarray]:
     keys = identify_all(sources)
     embed_all(networks, sources, keys)
     return {network.name: network.store.read(keys) for network in networks}

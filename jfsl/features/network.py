@@ -18,7 +18,7 @@ from jfsl.storage import RowStore, cache_dir
 
 def batch_size() -> int:
     # A CPU is fastest while one batch's maps stay in its cache.
-    return 4 if runtime.on_cpu() else 64
+    return 2 if runtime.on_cpu() else 64
 
 
 class Network:
@@ -30,7 +30,9 @@ class Network:
             with jax.default_matmul_precision("float32"):
                 traced = jax.make_jaxpr(lambda batch: extractor(batch))(pixels)
         except Exception as error:
-            raise InputError(f"Extractor {self.name} failed on {pixels.shape} images: {error}") from error
+            raise InputError(
+                f"Extractor {self.name} failed on {pixels.shape} images: {error}"
+            ) from error
         self.width: int = traced.out_avals[0].shape[1]  # type: ignore[attr-defined]
         self._weights = jax.device_put(traced.consts)
         jaxpr = traced.jaxpr

@@ -4,12 +4,12 @@ The loss is the support set's mean cross-entropy plus γ·(‖W₁‖ + ‖W₂�
 are not squared.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
 from jfsl.learners.published import HeadParams, published_params
@@ -25,21 +25,16 @@ class Head(NamedTuple):
         return jnp.tanh(x @ self.w1 + self.b1) @ self.w2 + self.b2
 
 
-def uniform_rows(key: PRNGKeyArray, real: Bool[Array, " row"], width: int) -> Array:
-    """U(±1) in the real rows and 0 in the others. Padding does not change what is drawn."""
-    draws = jax.random.uniform(key, (len(real), width), minval=-1, maxval=1)
-    return draws[jnp.cumsum(real) - 1] * real[:, None]
-
-
 def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> Head:
     """PyTorch's default: every weight and bias from U(±1/√fan_in)."""
-    keys = jax.random.split(key, 3)
-    w1, b1 = (
-        jax.random.uniform(key, shape, minval=-1, maxval=1) / dim**0.5
-        for key, shape in zip(keys, ((dim, hidden), (hidden,)), strict=False)
+    shapes = ((dim, hidden), (hidden,), (mask.ways, hidden + 1))
+    w1, b1, per_class = (
+        jax.random.uniform(own, shape, minval=-1, maxval=1)
+        for own, shape in zip(jax.random.split(key, 3), shapes, strict=True)
     )
-    output = uniform_rows(keys[2], mask.classes, hidden + 1).T / hidden**0.5
-    return Head(w1, b1, output[:-1], output[-1])
+    # The nth real class gets the nth row, and padding gets zeros, so padding changes nothing.
+    output = per_class[mask.classes.cumsum() - 1].T * mask.classes / hidden**0.5
+    return Head(w1 / dim**0.5, b1 / dim**0.5, output[:-1], output[-1])
 
 
 def train(
@@ -52,7 +47,7 @@ def train(
         penalty = jnp.linalg.norm(head.w1) + jnp.linalg.norm(head.w2)
         return cross_entropy(head(support), labels, mask) + params.gamma * penalty
 
-    def step(carry, _):
+    def step(carry: tuple[Head, Any], _: None) -> tuple[tuple[Any, Any], Array]:
         head, moments = carry
         value, gradient = jax.value_and_grad(loss)(head)
         updates, moments = adam.update(gradient, moments)
@@ -62,9 +57,7 @@ def train(
     return head, losses
 
 
-def fit(
-    params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
-) -> Head:
+def fit(params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask) -> Head:
     head = initial_head(key, support.shape[1], params.hidden, mask)
     return train(params, head, support, labels, mask)[0]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jfsl import plugins
 from jfsl.errors import InputError, unknown
-from jfsl.learners import head, span, sur
+from jfsl.learners import head, ridge, span, sur
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES, per_block
 from jfsl.learners.published import published_params
@@ -34,6 +34,7 @@ METHODS = {
     for method in (
         *_head_family(head.LEARNER, per_block(head.LEARNER, published_params), ""),
         *_head_family(span.LEARNER, per_block(span.LEARNER, span.params_for), "_span"),
+        Method("ridge", ridge.LEARNER),
         Method("sur", sur.LEARNER),
         Method("ncc", sur.NCC),
         Method("ncc_single", per_block(sur.NCC)),

@@ -58,6 +58,8 @@ class Runner:
         """Yields the episodes' rows in order, `most` or fewer at a time."""
         size, workers = self._layout(supply, most)
         done, count = 0, len(episodes.seeds)
+        if count:
+            supply.load()
 
         def run(start: int) -> np.ndarray:
             # The last chunk repeats an episode, so that one program serves all of them.
@@ -67,9 +69,10 @@ class Runner:
 
         while done < count:
             try:
-                for rows in runtime.in_threads(run, range(done, count, size), workers):
-                    done += len(rows)
-                    yield rows
+                with runtime.single_threaded_blas():
+                    for rows in runtime.in_threads(run, range(done, count, size), workers):
+                        done += len(rows)
+                        yield rows
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 if not runtime.is_out_of_memory(error) or size == workers == 1:
                     raise
@@ -111,8 +114,12 @@ class Runner:
         scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
         scores = jnp.where(episode.class_mask, scores, -jnp.inf)
         if learner.per_block:
-            scores = jnp.vstack([scores, *(combine(scores)[None] for combine in ENSEMBLES.values())])
-        right = jnp.where(jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels)
+            scores = jnp.vstack(
+                [scores, *(combine(scores)[None] for combine in ENSEMBLES.values())]
+            )
+        right = jnp.where(
+            jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels
+        )
         accuracies = jnp.where(real, right, 0).sum(-1) / real.sum()
         selection = [learner.selection(self._params, state)] if learner.selection else []
         return jnp.hstack([accuracies, *selection]).astype(np.float32)

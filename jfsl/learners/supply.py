@@ -39,7 +39,8 @@ def from_blocks(learner: Learner, blocks: Blocks, support: Rows, queries: Rows) 
 def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -> tuple[Any, Any]:
     # The matrices are symmetric, and reading along the few support rows stays in the cache.
     products = [
-        tuple(_take(gram, (support[:, None], rows)).T for gram in grams) for rows in (support, queries)
+        tuple(_take(gram, (support[:, None], rows)).T for gram in grams)
+        for rows in (support, queries)
     ]
     own, others = (each[0] if learner.input == "products" else each for each in products)
     return own, others
@@ -63,27 +64,26 @@ class Supply:
         )
         fits = 4 * table.rows * sum(table.widths.values()) < runtime.memory_budget()
         self._resident = self._use_grams or fits
+        self._held: Blocks = ()
         self._gather = _batched(_from_grams if self._use_grams else from_blocks, learner)
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
         return 0 if self._use_grams else 4 * images * sum(self._table.widths.values())
 
-    @functools.cached_property
-    def held(self) -> Blocks:
-        """What stays on the device. Read this once before sharing the supply between threads."""
-        if not self._resident:
-            return ()
-        blocks = self._read(np.arange(self._table.rows))
-        if not self._use_grams:
-            return jax.block_until_ready(tuple(blocks))
-        grams = (self._compiler(_gram, block) for block in blocks)
-        if self._learner.input == "products":
-            return jax.block_until_ready((functools.reduce(self._add, grams),))
-        return jax.block_until_ready(tuple(grams))
+    def load(self) -> None:
+        """Puts on the device what stays there, unless that has been done."""
+        if self._held or not self._resident:
+            return
+        held = self._read(np.arange(self._table.rows))
+        if self._use_grams:
+            held = (self._compiler(_gram, block) for block in held)
+            if self._learner.input == "products":
+                held = [functools.reduce(self._add, held)]
+        self._held = jax.block_until_ready(tuple(held))
 
     def __call__(self, support: np.ndarray, queries: np.ndarray) -> tuple[Any, Any]:
-        held = self.held
+        held = self._held
         if not self._resident:
             rows = np.hstack([support, queries])
             held = tuple(self._read(rows.ravel()))

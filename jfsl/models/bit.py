@@ -48,7 +48,8 @@ class Block(nnx.Module):
             Activation(weights, f"{name}.norm{i}", shape[0]) for i, shape in enumerate(shapes, 1)
         )
         self.convs = nnx.List(
-            standardised_conv(weights, f"{name}.conv{i}", *shape) for i, shape in enumerate(shapes, 1)
+            standardised_conv(weights, f"{name}.conv{i}", *shape)
+            for i, shape in enumerate(shapes, 1)
         )
         self.shortcut = (
             standardised_conv(weights, f"{name}.downsample.conv", inputs, outputs, 1, stride)

@@ -20,7 +20,9 @@ class Dense(nnx.Module):
         self, weights: Checkpoint, name: str, inputs: int, outputs: int, layer_scale: str = ""
     ) -> None:
         scale = weights.take(layer_scale, outputs) if layer_scale else np.float32(1)
-        self.kernel = np.ascontiguousarray(weights.take(f"{name}.weight", outputs, inputs).T * scale)
+        self.kernel = np.ascontiguousarray(
+            weights.take(f"{name}.weight", outputs, inputs).T * scale
+        )
         self.bias = weights.take(f"{name}.bias", outputs) * scale
 
     def __call__(self, x: Tokens) -> Tokens:
@@ -92,5 +94,7 @@ def _bicubic_matrix(source: int, target: int) -> Float[np.ndarray, "target sourc
     centres = (np.arange(target) + 0.5) * source / target - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     a, d = -0.75, np.abs(taps - centres[:, None])
-    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
+    weights = np.where(
+        d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4)
+    )
     return np.einsum("tk,tks->ts", weights, np.eye(source)[taps.clip(0, source - 1)]).astype("f4")

@@ -18,7 +18,9 @@ def find_checkpoint(name: str, repository: str, location: str = "") -> Checkpoin
         path = Path(location).expanduser()
         found = path if path.is_file() else _search(path, name) or _search(path, "model")
         if found is None:
-            raise InputError(f"There are no weights for {name} at {path}. {_remedy(name, repository)}")
+            raise InputError(
+                f"There are no weights for {name} at {path}. {_remedy(name, repository)}"
+            )
         return Checkpoint.read(found)
     if folder := os.environ.get("JFSL_WEIGHTS"):
         if not Path(folder).expanduser().is_dir():
@@ -54,7 +56,9 @@ def _download(name: str, repository: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(f"Cannot download {name} ({cause}). {_remedy(name, repository)}") from error
+        raise InputError(
+            f"Cannot download {name} ({cause}). {_remedy(name, repository)}"
+        ) from error
 
 
 def _remedy(name: str, repository: str) -> str:

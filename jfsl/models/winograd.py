@@ -19,7 +19,9 @@ _INPUT = (
     (0, 4, 0, -5, 0, 1),
 )
 _KERNEL = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+_OUTPUT = np.array(
+    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+)
 
 
 def transform_kernel(kernel: Float[np.ndarray, "3 3 in out"]) -> Float[np.ndarray, "36 in out"]:
@@ -44,4 +46,6 @@ def convolve(
 
 
 def _mix(taps: Sequence[Array]) -> Array:
-    return jnp.stack([sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in _INPUT])
+    return jnp.stack(
+        [sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in _INPUT]
+    )

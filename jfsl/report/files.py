@@ -23,7 +23,8 @@ def write_results(workdir: Path, results: Sequence[Result], run: Mapping[str, An
         "results.csv": _csv([_row(result) for result in results]),
         "selection.csv": _csv(list(_selection([r for r in results if r.method == "sur"]))),
         "block_weights.csv": _csv(list(_selection([r for r in results if r.method != "sur"]))),
-        "config.json": json.dumps({"format": RESULTS_VERSION, **run}, indent=2, default=repr) + "\n",
+        "config.json": json.dumps({"format": RESULTS_VERSION, **run}, indent=2, default=repr)
+        + "\n",
     }
     contents = {name: text.encode(errors="replace") for name, text in texts.items()}
     current, kept = workdir / "results.csv", None

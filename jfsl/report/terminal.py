@@ -30,7 +30,9 @@ def print_results(results: Sequence[Result]) -> None:
         for result in own:
             method = f"{result.method} (transductive)" if result.transductive else result.method
             count = len(result.extractors)
-            row = rows.setdefault((method, f"all {count}" if count > 1 else result.extractors[0]), {})
+            row = rows.setdefault(
+                (method, f"all {count}" if count > 1 else result.extractors[0]), {}
+            )
             figure = "failed" if result.failure else f"{result.accuracy:.2f} ± {result.ci95:.2f}"
             row[result.ways, result.shots] = figure
         title = f"{dataset} ({own[0].subset})" if own[0].subset else dataset

@@ -1,0 +1,150 @@
+"""Ridge regression on one-hot targets, tuned on the support set alone.
+
+Each block is compressed, normalised and centred. The blocks' weights, the penalty and the softmax
+temperature start from priors, and move as far as the closed-form leave-one-out loss justifies. With
+one shot nothing can be left out, and the priors stand.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jfsl.learners.base import Blocks, Labels, Learner, Mask, Scores, Task, l2_normalise, one_hot
+from jfsl.learners.least_squares import Problem, solve, solve_dual
+
+# Weights and penalty are tuned on at most this many images, a few from each class.
+_TUNING_IMAGES, _TUNING_SHOTS = 600, 10
+# Two images are near-duplicates if their squared distance is under this share of a typical one.
+NEAR_DUPLICATE = 0.05
+
+
+class RidgeParams(NamedTuple):
+    strong: tuple[bool, ...]  # The blocks that the prior favours.
+    dominance: float = 4.0
+    penalty: float = 0.1  # As a share of the mean squared norm.
+    sharpness: float = 12.0  # The inverse temperature.
+    prior_width: float = 0.5  # The priors' standard deviation, in the logarithm.
+    steps: int = 6
+
+
+class Linear(NamedTuple):
+    weights: Float[Array, "dim way"]
+    bias: Float[Array, " way"]
+    shares: Float[Array, " block"]  # Of the weighted features' variance.
+
+
+def params_for(task: Task) -> RidgeParams:
+    return RidgeParams(tuple(name.startswith("dinov2") for name in task.blocks))
+
+
+def compress(block: Float[Array, "image dim"]) -> Float[Array, "image dim"]:
+    """Damps the few large activations. Unlike a square root, it leaves noise near zero small."""
+    return l2_normalise(jnp.arcsinh(3 * block.shape[-1] ** 0.5 * l2_normalise(block)))
+
+
+def fit(
+    params: RidgeParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
+) -> Linear:
+    problem = Problem.of(labels, mask)
+    spreads = jnp.stack([problem.variance(block) for block in support])
+    weights, penalty = _prior_weights(params, spreads), jnp.asarray(params.penalty)
+    several_shots = len(labels) > mask.ways
+    if several_shots:
+        rows = _tuning_rows(labels, mask)
+        subset = tuple(block[rows] for block in support)
+        subset_mask = mask._replace(support=mask.support[rows])
+        weights, penalty, judged = _tune(params, weights, subset, labels[rows], subset_mask)
+
+    scales = jnp.hstack(
+        [jnp.full(b.shape[1], w) for b, w in zip(support, weights**0.5, strict=True)]
+    )
+    features = jnp.hstack(support)
+    solution, left_out = solve(problem.centre(features) * scales, problem, penalty)
+    sharpness = jnp.asarray(params.sharpness)
+    if several_shots:
+        sharpness = _calibrate(params, left_out[rows], labels[rows], mask._replace(support=judged))
+    solution *= sharpness * scales[:, None]
+    shares = weights * (spreads + 1e-12)
+    return Linear(solution, -problem.mean(features) @ solution, shares / shares.sum())
+
+
+def score(params: RidgeParams, state: Linear, queries: Blocks) -> Scores:
+    return jnp.hstack(queries) @ state.weights + state.bias
+
+
+def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Float[Array, " block"]:
+    """Equal weights, except that DINOv2 outweighs all other blocks together.
+
+    Its own spread is left in. That shrinks on images unlike its training data, and its say with it.
+    """
+    strong = jnp.array(params.strong)
+    others = jnp.where(strong, 0, spreads).sum()
+    return jnp.where(strong & (others > 1e-6), params.dominance * others, 1.0)
+
+
+def _tuning_rows(labels: Labels, mask: Mask) -> Array | slice:
+    if len(labels) <= _TUNING_IMAGES:
+        return slice(None)
+    members = one_hot(labels, mask)
+    shot = (members.cumsum(0) * members).sum(1)
+    has_several = members @ members.sum(0) > 1
+    order = jnp.lexsort((labels, (shot - 1) // _TUNING_SHOTS, ~has_several, ~mask.support))
+    return order[:_TUNING_IMAGES]
+
+
+def _tune(
+    params: RidgeParams, prior: Array, support: Blocks, labels: Labels, mask: Mask
+) -> tuple[Float[Array, " block"], Array, Bool[Array, " support"]]:
+    """Returns the weights, the penalty, and the images whose left-out scores were judged."""
+    problem = Problem.of(labels, mask)
+    grams = jnp.stack([x @ x.T for x in map(problem.centre, support)])
+    judged = _fair_to_leave_out(jnp.tensordot(prior, grams, 1), problem, labels, mask)
+
+    def loss(shift: Float[Array, " block+2"]) -> Array:
+        factors = jnp.exp(shift)
+        kernel = jnp.tensordot(prior * factors[:-2], grams, 1)
+        _, left_out = solve_dual(kernel, problem, params.penalty * factors[-2])
+        logits = params.sharpness * factors[-1] * left_out
+        return _surprise(params, logits, labels, mask._replace(support=judged), shift)
+
+    adam = optax.adam(optax.linear_schedule(0.4, 0.05, params.steps), b1=0.5, eps=0.3)
+
+    def step(_: int, carry: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
+        update, moments = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        return carry[0] + update, moments
+
+    start = jnp.zeros(len(prior) + 2)
+    factors = jnp.exp(jax.lax.fori_loop(0, params.steps, step, (start, adam.init(start)))[0])
+    return prior * factors[:-2], params.penalty * factors[-2], judged
+
+
+def _fair_to_leave_out(kernel: Array, problem: Problem, labels: Labels, mask: Mask) -> Array:
+    """An image is no test if it is alone in its class, or if a near-duplicate stays behind."""
+    classmates = (labels == labels[:, None]) & mask.support & ~jnp.eye(len(labels), dtype=bool)
+    norms = jnp.diag(kernel)
+    close = norms + norms[:, None] - 2 * kernel <= NEAR_DUPLICATE * 2 * problem.mean(norms)
+    return mask.support & classmates.any(1) & ~(classmates & close).any(1)
+
+
+def _calibrate(params: RidgeParams, left_out: Array, labels: Labels, mask: Mask) -> Array:
+    """The posterior mean of the log sharpness, on a grid."""
+    shifts = jnp.linspace(-3, 2, 21)
+
+    def surprise(shift: Array) -> Array:
+        return _surprise(params, params.sharpness * jnp.exp(shift) * left_out, labels, mask, shift)
+
+    return params.sharpness * jnp.exp(jax.nn.softmax(-jax.vmap(surprise)(shifts)) @ shifts)
+
+
+def _surprise(
+    params: RidgeParams, logits: Array, labels: Labels, mask: Mask, shift: Array
+) -> Array:
+    """The negative log posterior of settings that lie `shift` away from their priors."""
+    likelihood = jax.nn.log_softmax(jnp.where(mask.classes, logits, -1e30)) * one_hot(labels, mask)
+    return jnp.sum((shift / params.prior_width) ** 2) / 2 - likelihood.sum()
+
+
+LEARNER = Learner(fit, score, params_for, "blocks", compress, lambda params, state: state.shares)
