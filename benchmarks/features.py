@@ -22,9 +22,8 @@ def main():
     flags.output.mkdir(parents=True, exist_ok=True)
     for folder in flags.folders:
         dataset = open_dataset(folder).cut(seed=0, max_classes=150, max_per_class=20)
-        labels = np.repeat(list(dataset.classes), dataset.sizes)
         features = jfsl.extract(dataset.examples, EXTRACTORS)
-        np.savez(flags.output / f"{dataset.name}.npz", labels=labels, **features)
+        np.savez(flags.output / f"{dataset.name}.npz", labels=dataset.labels, **features)
 
 
 if __name__ == "__main__":

@@ -7,16 +7,27 @@ from jfsl.errors import InputError
 
 if TYPE_CHECKING:
     from jfsl.api import evaluate, extract
+    from jfsl.classifier import FewShotClassifier
     from jfsl.data.images import View
     from jfsl.evaluation.results import Result
     from jfsl.learners.base import Learner
     from jfsl.models.extractors import Extractor
 
-__all__ = ["Extractor", "InputError", "Learner", "Result", "View", "evaluate", "extract"]
+__all__ = [
+    "Extractor",
+    "FewShotClassifier",
+    "InputError",
+    "Learner",
+    "Result",
+    "View",
+    "evaluate",
+    "extract",
+]
 
 # Importing JAX takes a second, which commands such as --help should not wait for.
 _MODULES = {
     "Extractor": "models.extractors",
+    "FewShotClassifier": "classifier",
     "Learner": "learners.base",
     "Result": "evaluation.results",
     "View": "data.images",

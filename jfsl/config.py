@@ -26,8 +26,10 @@ def default_config() -> ConfigDict:
     # If empty, images go through `default_extractors` and stored features keep all their blocks.
     config.extractors = ()
     config.default_extractors = ("resnet18", "resnet34", "densenet121")
-    config.methods = ("library_span", "sur", "ncc")
+    config.methods = ("library_span", "ridge", "sur", "ncc")
     config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
+    # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
+    config.cells = ()
     return config.lock()
 
 
@@ -52,21 +54,39 @@ def load_config(choice: str, overrides: Sequence[tuple[str, str]] = ()) -> Confi
     given: dict[str, Any] = {}
     for field, text in overrides:
         _check_field(field, fields)
+        if field == "cells":
+            raise InputError("Cells are set in a config file, not on the command line.")
         value = _parse(field, text, fields[field])
         given[field] = given.get(field, ()) + value if isinstance(value, tuple) else value
     config.update_from_flattened_dict(given)
+    # What is typed holds for every cell.
+    config.cells = tuple({k: v for k, v in cell.items() if k not in given} for cell in config.cells)
     return config
 
 
 def complete(partial: ConfigDict) -> ConfigDict:
     """Fills in the fields that a config lacks, and refuses those that mean nothing."""
-    config = default_config()
+    config = _updated(default_config(), partial)
+    config.cells = tuple(dict(_fields(cell)) for cell in config.cells)
+    return config
+
+
+def sweeps_of(config: ConfigDict) -> list[ConfigDict]:
+    """One complete config per entry of `cells`."""
+    return [_updated(complete(config), cell) for cell in config.cells or [{}]]
+
+
+def _updated(config: ConfigDict, changes: Any) -> ConfigDict:
     fields = dict(_fields(config))
-    for field, value in _fields(partial):
+    for field, value in _fields(changes):
         _check_field(field, fields)
         if isinstance(fields[field], tuple):
             value = tuple(value) if isinstance(value, list | tuple) else (value,)
-        config.update_from_flattened_dict({field: value})
+        try:
+            config.update_from_flattened_dict({field: value})
+        except TypeError:
+            kind = type(fields[field]).__name__
+            raise InputError(f"The config field {field} takes {kind}, not {value!r}.") from None
     return config
 
 
@@ -80,9 +100,9 @@ def _find(name: str) -> Path:
     raise unknown("config", name, shipped, " Or give the path of a config file.")
 
 
-def _fields(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _fields(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
-        if isinstance(value, ConfigDict):
+        if isinstance(value, ConfigDict | dict):
             yield from _fields(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

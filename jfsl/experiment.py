@@ -13,8 +13,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jfsl import runtime
-from jfsl.config import complete
-from jfsl.data.dataset import Dataset
+from jfsl.config import complete, sweeps_of
 from jfsl.data.sources import open_dataset
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
@@ -24,7 +23,7 @@ from jfsl.evaluation.results import Result
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
 from jfsl.features.network import load_networks
-from jfsl.models.extractors import extractor_name
+from jfsl.models.extractors import extractor_names
 from jfsl.report.files import write_results
 from jfsl.report.terminal import print_results
 
@@ -39,20 +38,13 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
             reported if one has failed.
     """
     config, workdir, started = complete(config), Path(workdir).expanduser(), time.perf_counter()
-    episodes = config.episodes
-    sweep = Sweep.of(
-        config.methods, episodes.ways, episodes.shots, episodes.queries, episodes.count, config.seed
-    )
-    plans = [Plan(sweep, dataset) for dataset in _open_datasets(config)]
-    cells, embedding = _prepare(config, plans, workdir)
+    jobs = _plan(sweeps_of(config))
+    cells, embedding = _prepare(jobs, workdir)
     gc.collect()  # The extractors' weights make room for the episodes.
 
     compiler = runtime.Compiler()
-    results = [result for each in cells for result in each.run(workdir / "records", compiler)]
-    order = [method.name for method in sweep.methods]
-    results.sort(
-        key=lambda r: ([p.dataset.name for p in plans].index(r.dataset), order.index(r.method))
-    )
+    computed = (result for each in cells for result in each.run(workdir / "records", compiler))
+    results = list({(result.cell, result.queries): result for result in computed}.values())
 
     print_results(results)
     seconds = {"total": time.perf_counter() - started, "compiling_learners": compiler.seconds}
@@ -66,42 +58,54 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
     return results
 
 
-def _open_datasets(config: ConfigDict) -> list[Dataset]:
-    if not config.datasets:
-        raise InputError("Give at least one dataset.")
-    if min(config.max_classes, config.max_per_class) < 0:
-        raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
-    opened = {str(source): open_dataset(str(source), config.data_dir) for source in config.datasets}
+def _plan(configs: list[ConfigDict]) -> dict[Plan, tuple[Any, ...]]:
+    """Returns a plan per sweep and dataset, with its extractors."""
+    sweeps = []
+    for config in configs:
+        e = config.episodes
+        sweeps.append(Sweep.of(config.methods, e.ways, e.shots, e.queries, e.count, config.seed))
+        if not config.datasets:
+            raise InputError("Give at least one dataset.")
+        if min(config.max_classes, config.max_per_class) < 0:
+            raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
+    places = [(str(source), config.data_dir) for config in configs for source in config.datasets]
+    opened = {place: open_dataset(*place) for place in dict.fromkeys(places)}
     names = collections.Counter(dataset.name for dataset in opened.values())
-    datasets = []
-    for source, dataset in opened.items():
-        dataset = dataclasses.replace(dataset, name=source) if names[dataset.name] > 1 else dataset
-        datasets.append(dataset.cut(config.seed, config.max_classes, config.max_per_class))
-        print(datasets[-1].describe(), flush=True)
-    return datasets
+    jobs = {}
+    for config, sweep in zip(configs, sweeps, strict=True):
+        for source in dict.fromkeys(map(str, config.datasets)):
+            dataset = opened[source, config.data_dir]
+            if names[dataset.name] > 1:
+                dataset = dataclasses.replace(dataset, name=source)
+            dataset = dataset.cut(config.seed, config.max_classes, config.max_per_class)
+            fallback = () if dataset.blocks else config.default_extractors
+            jobs[Plan(sweep, dataset)] = config.extractors or fallback
+    print(*dict.fromkeys(plan.dataset.describe() for plan in jobs), sep="\n", flush=True)
+    return jobs
 
 
 def _prepare(
-    config: ConfigDict, plans: list[Plan], workdir: Path
+    jobs: dict[Plan, tuple[Any, ...]], workdir: Path
 ) -> tuple[list[Cells], dict[str, Any]]:
     """Checks the inputs, cheapest first, and only then embeds the images."""
-    pictures = [plan for plan in plans if not plan.dataset.blocks]
-    choices = (config.extractors or config.default_extractors) if pictures else ()
-    blocks = [extractor_name(choice) for choice in choices] if config.extractors else []
-    blocks = blocks or config.extractors
-    inputs = {plan: stored_inputs(plan, blocks) for plan in plans if plan not in pictures}
+    pictures = [plan for plan in jobs if not plan.dataset.blocks]
+    names = {plan: extractor_names(jobs[plan]) for plan in pictures}
+    inputs = {plan: stored_inputs(plan, jobs[plan]) for plan in jobs if plan not in pictures}
     keys = {plan: identify_all(plan.examples) for plan in pictures}
-    networks = load_networks(choices) if pictures else []
-    inputs |= {plan: extracted_inputs(networks, keys[plan]) for plan in pictures}
-    cells = [Cells(plan, inputs[plan]) for plan in plans]
+    choices = [choice for plan in pictures for choice in jobs[plan]]
+    choices = [choice for index, choice in enumerate(choices) if choice not in choices[:index]]
+    loaded = {network.name: network for network in load_networks(choices)} if choices else {}
+    networks = {plan: [loaded[name] for name in names[plan]] for plan in pictures}
+    inputs |= {plan: extracted_inputs(networks[plan], keys[plan]) for plan in pictures}
+    cells = [Cells(plan, inputs[plan]) for plan in jobs]
     (workdir / "records").mkdir(parents=True, exist_ok=True)
 
-    embedding = {}
+    embedding: dict[str, Any] = collections.Counter()
     for plan in pictures:
         if copies := describe_copies(keys[plan], plan.examples):
             print(f"{plan.dataset.name}: {copies}")
-        done = embed_all(networks, plan.examples, keys[plan])
-        embedding[plan.dataset.name] = {"images": done.embedded, "seconds": done.seconds}
+        done = embed_all(networks[plan], plan.examples, keys[plan])
+        embedding.update(images=done.embedded, seconds=done.seconds)
         print(
             f"{plan.dataset.name}: the episodes use {len(plan.examples):,} images; embedded "
             f"{done.embedded:,} in {done.seconds:.1f} s and found the rest in the cache",

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import operator
 import os
 import platform
 import threading
@@ -21,6 +22,7 @@ import threadpoolctl
 from jfsl.storage import cache_dir
 
 Item, Result = TypeVar("Item"), TypeVar("Result")
+_PAGE_ROWS = 64
 
 
 def on_cpu() -> bool:
@@ -99,7 +101,7 @@ def in_threads(
 
 
 def single_threaded_blas() -> contextlib.AbstractContextManager[Any]:
-    """For when every core has its own work: LAPACK's idle threads spin, and would take the cores."""
+    """For when every core has its own work, which LAPACK's spinning idle threads would slow."""
     return threadpoolctl.threadpool_limits(1, "blas")
 
 
@@ -121,6 +123,18 @@ class Compiler:
                 _check_memory(program)
                 self._programs[signature] = program
         return self._programs[signature](*arguments)
+
+    def in_pages(self, function: Callable[..., Any], rows: Any, *shared: Any) -> np.ndarray:
+        """Maps `function(rows, *shared)` in pages of one size.
+
+        One program then serves any number of rows, and gives each the same result in any company.
+        """
+        count, pages = len(jax.tree.leaves(rows)[0]), []
+        for start in range(0, count, _PAGE_ROWS):
+            places = np.arange(start, start + _PAGE_ROWS).clip(max=count - 1)
+            page = jax.tree.map(operator.itemgetter(places), rows)
+            pages.append(np.asarray(self(function, page, *shared))[: count - start])
+        return np.concatenate(pages)
 
 
 def _check_memory(program: jax.stages.Compiled) -> None:

@@ -22,15 +22,18 @@ def cache_dir() -> Path:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
+def atomic_write(
+    path: Path, mode: str = "wb", durable: bool = True, **options: Any
+) -> Iterator[IO[Any]]:
     """Opens a file that appears at `path` only once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open(mode, **options) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:  # Even through a power cut.
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

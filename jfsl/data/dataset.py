@@ -34,6 +34,10 @@ class Dataset:
     def sizes(self) -> Int[np.ndarray, " class"]:
         return np.array([len(members) for members in self.classes.values()], np.int64)
 
+    @property
+    def labels(self) -> np.ndarray:
+        return np.repeat(list(self.classes), self.sizes)
+
     def describe(self) -> str:
         unit = "rows of stored features" if self.blocks else "images"
         remarks = "".join(f"; {remark}" for remark in (self.layout, self.subset) if remark)

@@ -26,12 +26,21 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
     if path is None:
         looked = " or ".join(dict.fromkeys(str(place.absolute()) for place in places))
         raise InputError(f"Dataset '{source}' does not exist: there is no folder or file {looked}.")
+    return open_path(path)
+
+
+def open_path(path: Path) -> Dataset:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
     if path.is_dir():
         root = stored.authors_root(path)
         return stored.read_authors_layout(root) if root else read_folder(path)
     if path.suffix.lower() != ".npz":
         raise InputError(f"{path} is neither a folder nor an .npz of features. Unpack archives.")
-    return stored.from_arrays(path.stem, *stored.load_npz(path))
+    blocks, labels = stored.load_npz(path)
+    if labels is None:
+        raise InputError(f"{path} has no array named 'labels'.")
+    return stored.from_arrays(path.stem, blocks, labels)
 
 
 def image_sources(given: Any) -> list[ImageSource]:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jfsl.data.dataset import Dataset
 from jfsl.data.folders import read_folder, walk
-from jfsl.errors import InputError, some
+from jfsl.errors import InputError, some, unknown
 
 AUTHORS_FOLDER = "transferred_features_all"
 _DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -55,7 +55,16 @@ def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels
     return Dataset(name, classes, readers)
 
 
-def load_npz(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def choose_blocks(dataset: Dataset, chosen: Sequence[str]) -> list[str]:
+    """The named blocks, or else all of them, in an order that does not depend on the file's."""
+    for name in chosen:
+        if name not in dataset.blocks:
+            raise unknown(f"block of {dataset.name}", name, dataset.blocks)
+    # Shorter names first puts the library's nine in the paper's order.
+    return list(dict.fromkeys(chosen)) or sorted(dataset.blocks, key=lambda n: (len(n), n))
+
+
+def load_npz(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """Returns a file's blocks and labels. Other 1-D arrays, such as file names, are left alone."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not a complete .npz file.")
@@ -64,9 +73,7 @@ def load_npz(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray]:
             arrays = dict(file)
     except _DAMAGED as error:
         raise InputError(f"Cannot read {path}, which must hold plain arrays: {error}") from error
-    if "labels" not in arrays:
-        raise InputError(f"{path} has no array named 'labels'. It has: {some(arrays)}.")
-    labels = arrays.pop("labels")
+    labels = arrays.pop("labels", None)
     return {name: array for name, array in arrays.items() if np.ndim(array) > 1}, labels
 
 

@@ -37,8 +37,12 @@ class Cells:
                 runners = {setting: self._trace(method, setting) for setting in plan.sweep.settings}
                 self._runners[method.learner] = runners
 
-    def run(self, records: Path, compiler: runtime.Compiler) -> Iterator[Result]:
+    def run(self, records: Path, compiler: runtime.Compiler) -> list[Result]:
         """Computes the episodes that `records` lacks. A result may be a failure."""
+        order = [method.name for method in self._plan.sweep.methods]
+        return sorted(self._run(records, compiler), key=lambda result: order.index(result.method))
+
+    def _run(self, records: Path, compiler: runtime.Compiler) -> Iterator[Result]:
         sweep = self._plan.sweep
         cost = sum(
             direct_cost(sweep.count, s.ways * s.shots, s.ways * s.queries) for s in sweep.settings

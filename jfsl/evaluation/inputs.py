@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt64
 
-from jfsl.errors import unknown
+from jfsl.data.stored import choose_blocks
 from jfsl.evaluation.plan import Plan
 from jfsl.features.network import Network
 from jfsl.learners.supply import Table
-from jfsl.models.extractors import PRETRAINED
 
 _ROWS_PER_READ = 1024
 
@@ -27,11 +26,7 @@ class Inputs(NamedTuple):
 def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
     """Reads and checks every row once. With none chosen, all of the dataset's blocks are used."""
     readers, examples = plan.dataset.blocks, plan.examples
-    for name in chosen:
-        if name not in readers:
-            raise unknown(f"block of {plan.dataset.name}", name, readers)
-    order = {name: place for place, name in enumerate(PRETRAINED)}
-    names = chosen or sorted(readers, key=lambda name: (order.get(name, len(order)), name))
+    names = choose_blocks(plan.dataset, chosen)
     hashes, widths = [hashlib.sha256() for _ in examples], {}
     for name in names:
         for start in range(0, len(examples), _ROWS_PER_READ):

@@ -88,7 +88,7 @@ def embed(
             stack.enter_context(network.store)
         bar = tqdm(desc="Embedding", total=len(jobs), unit="image", delay=1, leave=False)
         stack.enter_context(bar)
-        # Each thread decodes a batch and then waits on it, so decoding overlaps the others' compute.
+        # Each thread decodes a batch and waits on it, so decoding overlaps the others' compute.
         run = functools.partial(_embed_batch, networks)
         for batch, failed, outputs in runtime.in_threads(run, batches, runtime.cores()):
             failures.update(failed)

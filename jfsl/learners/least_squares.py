@@ -40,7 +40,7 @@ class Problem(NamedTuple):
 def solve(
     centred: Float[Array, "support dim"], problem: Problem, penalty: Array
 ) -> tuple[Float[Array, "dim way"], LeftOut]:
-    """Solves in the smaller of sample and feature space. The penalty is relative to the variance."""
+    """Solves in the smaller of sample and feature space. `penalty` is relative to the variance."""
     if len(centred) <= centred.shape[1]:
         coefficients, left_out = solve_dual(centred @ centred.T, problem, penalty)
         return centred.T @ coefficients, left_out

@@ -102,7 +102,7 @@ def beyond_ilsvrc(names: Sequence[str]) -> str:
 
 
 def extractor_name(choice: Any) -> str:
-    """The name under which `load_extractor(choice)` is reported. Refuses an unknown one."""
+    """The name under which an extractor is reported. Refuses an unknown one."""
     if isinstance(choice, Extractor):
         return choice.name
     if not isinstance(choice, str):
@@ -113,17 +113,27 @@ def extractor_name(choice: Any) -> str:
     raise unknown("extractor", name, PRETRAINED, " Or give your own as package.module:name.")
 
 
+def extractor_names(choices: Sequence[Any]) -> list[str]:
+    names = [extractor_name(choice) for choice in choices]
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"Give one or more extractors with distinct names, not {names}.")
+    return names
+
+
+def as_choices(given: Any) -> list[Any]:
+    """Lists one extractor, several, or several in one string with commas."""
+    if isinstance(given, str):
+        return [choice.strip() for choice in given.split(",") if choice.strip()]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def load_extractors(choices: Any) -> Iterator[Extractor]:
     """Loads one or several: `NAME`, `NAME=WEIGHTS`, `package.module:name`, or an object.
 
     They come one at a time, so that a caller can let go of each one's weights on the host.
     """
-    if isinstance(choices, str):
-        choices = [choice.strip() for choice in choices.split(",")]
-    choices = choices if isinstance(choices, list | tuple) else [choices]
-    names = [extractor_name(choice) for choice in choices]
-    if not names or len(set(names)) < len(names):
-        raise InputError(f"Give one or more extractors with distinct names, not {names}.")
+    choices = as_choices(choices)
+    names = extractor_names(choices)
     problems = []
     for name, choice in zip(names, choices, strict=True):
         try:

@@ -21,6 +21,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], words: 
     Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
 
 
+def print_pretraining(extractors: Sequence[str]) -> None:
+    if more := beyond_ilsvrc(extractors):
+        print(f"Trained on more than ILSVRC-2012: {more}")
+
+
 def print_results(results: Sequence[Result]) -> None:
     for dataset in dict.fromkeys(result.dataset for result in results):
         own = [result for result in results if result.dataset == dataset]
@@ -29,16 +34,16 @@ def print_results(results: Sequence[Result]) -> None:
         rows: dict[tuple[str, str], dict[tuple[int, int], str]] = {}
         for result in own:
             method = f"{result.method} (transductive)" if result.transductive else result.method
-            count = len(result.extractors)
-            row = rows.setdefault(
-                (method, f"all {count}" if count > 1 else result.extractors[0]), {}
-            )
+            everything = len(result.extractors) == len(blocks) > 1
+            used = f"all {len(blocks)}" if everything else "+".join(result.extractors)
+            row = rows.setdefault((method, used), {})
             figure = "failed" if result.failure else f"{result.accuracy:.2f} ± {result.ci95:.2f}"
             row[result.ways, result.shots] = figure
         title = f"{dataset} ({own[0].subset})" if own[0].subset else dataset
         print(f"\n{title}: accuracy in percent over {own[0].episodes:,} episodes, ± 95% interval")
         print(f"Extractors: {', '.join(blocks)}")
-        if more := beyond_ilsvrc(blocks):
-            print(f"Trained on more than ILSVRC-2012: {more}")
+        print_pretraining(blocks)
         header = ["method", "extractors", *(f"{n}-way {k}-shot" for n, k in settings)]
-        print_table(header, ([*name, *(row[s] for s in settings)] for name, row in rows.items()), 2)
+        print_table(
+            header, ([*name, *(row.get(s, "") for s in settings)] for name, row in rows.items()), 2
+        )

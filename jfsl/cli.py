@@ -1,0 +1,69 @@
+"""The jfsl command's arguments. It imports nothing heavy until a command runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jfsl.errors import run_command
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags = vars(_parser().parse_args(arguments))
+    name = flags.pop("command")
+    return run_command(lambda: importlib.import_module(f"jfsl.commands.{name}").run(**flags))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jfsl",
+        description="Classifies photos from a few examples of each class.",
+        epilog="For benchmark sweeps, see python -m jfsl.main --help.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    fit = command("fit", "learn from a folder with one subfolder of examples per class")
+    fit.add_argument(
+        "support", type=_path, metavar="FOLDER", help="class folders, or an .npz of features"
+    )
+    fit.add_argument("--output", "-o", type=_path, required=True, metavar="MODEL")
+    fit.add_argument("--extractors", metavar="A,B", help="default: dinov2_small,resnet18")
+    fit.add_argument("--method", default="ridge", help="default: ridge")
+    fit.add_argument(
+        "--view",
+        choices=("whole", "crop"),
+        default="whole",
+        help="see each photo whole (the default), or only its centre",
+    )
+
+    predict = command("predict", "label files and folders")
+    evaluate = command("evaluate", "report accuracy per class and confusions on labelled folders")
+    for each in (predict, evaluate):
+        each.add_argument("model", type=_path, metavar="MODEL", help="a file from jfsl fit")
+        each.add_argument(
+            "--extractors", metavar="A,B", help="NAME=WEIGHTS, or your own extractors"
+        )
+        each.add_argument("--method", help="your own method, if the classifier uses one")
+    predict.add_argument("paths", nargs="+", type=_path, metavar="PATH")
+    predict.add_argument("--output", "-o", type=_path, metavar="FILE.csv", help="default: print it")
+    predict.add_argument("--top", "--top-k", type=int, default=1, metavar="K", help="give K labels")
+    predict.add_argument("--html", type=_path, metavar="FILE.html", help="write a contact sheet")
+    evaluate.add_argument(
+        "folder", type=_path, metavar="FOLDER", help="class folders, or an .npz of features"
+    )
+    evaluate.add_argument(
+        "--output", "-o", type=_path, metavar="FILE.csv", help="write the confusion matrix"
+    )
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

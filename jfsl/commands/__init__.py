@@ -1,0 +1,1 @@
+"""What the jfsl command does, one file per subcommand."""

@@ -1,0 +1,87 @@
+"""jfsl evaluate: accuracy per class and a confusion matrix, on labelled folders."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+
+from jfsl.commands.outputs import check_output, starts_with
+from jfsl.data.sources import open_path
+from jfsl.errors import InputError, some
+from jfsl.features.extraction import identify_all
+from jfsl.prediction import saved
+from jfsl.prediction.labelling import label_files, label_rows
+from jfsl.report.spreadsheet import write_rows
+from jfsl.report.terminal import print_pretraining, print_table
+from jfsl.storage import atomic_write
+
+_CORNER = "true \\ predicted"
+_WIDEST_MATRIX = 12
+
+Counts = dict[str, collections.Counter[str]]
+
+
+def run(
+    model: Path, folder: Path, output: Path | None, extractors: str | None, method: str | None
+) -> None:
+    check_output(output, "a confusion matrix", starts_with(_CORNER))
+    dataset = open_path(folder)
+    print(dataset.describe(), flush=True)
+    if not dataset.blocks:
+        identify_all(dataset.examples)
+    classifier = saved.load(model, extractors, method)
+    classes = [str(label) for label in classifier.classes]
+    unlisted = [name for name in dataset.classes if name not in classes]
+    if len(unlisted) == len(dataset.classes):
+        raise InputError(f"{folder} has the classes {some(unlisted)}; {model} has {some(classes)}.")
+    if dataset.blocks:
+        features = {name: read(dataset.examples) for name, read in dataset.blocks.items()}
+        predictions = label_rows(classifier, classifier.blocks_of(features), dataset.labels, 1)
+    else:
+        predictions = label_files(classifier, dataset.examples, 1)
+
+    counts: Counts = {name: collections.Counter() for name in dataset.classes}
+    flagged: collections.Counter[str] = collections.Counter()
+    examples, seen, failed = set(classifier.example_keys), 0, []
+    for label, prediction in zip(dataset.labels, predictions, strict=True):
+        if prediction.error:
+            failed.append(f"\n  {prediction.path}: {prediction.error}")
+        else:
+            counts[label][prediction.best[0][0]] += 1
+            flagged[label] += prediction.unfamiliar
+            seen += prediction.key in examples
+    if failed:
+        raise InputError(f"Cannot read {len(failed):,} image(s):{''.join(failed)}")
+
+    _print_accuracy(counts, flagged, unlisted)
+    if seen:
+        print(f"{seen:,} of these images are the classifier's own examples, which flatters it.")
+    print_pretraining(list(classifier.solver.widths))
+    matrix = [[label, *(row[guess] for guess in classes)] for label, row in counts.items()]
+    if len(classes) <= _WIDEST_MATRIX:
+        print_table([_CORNER, *classes], matrix)
+    else:
+        _print_worst_confusions(counts)
+    if output:
+        with atomic_write(output, "w", encoding="utf-8", errors="replace", newline="") as file:
+            write_rows(file, [[_CORNER, *classes], *matrix])
+
+
+def _print_accuracy(counts: Counts, flagged: collections.Counter, unlisted: Sequence[str]) -> None:
+    listed = {label: row for label, row in counts.items() if label not in unlisted}
+    shares = {label: row[label] / row.total() for label, row in listed.items()}
+    rows = (
+        (label, row.total(), f"{shares[label]:.1%}" if label in listed else "-", flagged[label])
+        for label, row in counts.items()
+    )
+    print_table(("class", "images", "accuracy", "unfamiliar"), rows)
+    right, total = sum(row[c] for c, row in listed.items()), sum(r.total() for r in listed.values())
+    mean = sum(shares.values()) / len(shares)
+    print(f"Accuracy: {right / total:.1%} ({right:,} of {total:,}); mean over classes: {mean:.1%}")
+    if unlisted:
+        print(f"Not counted, since the classifier has no such class: {some(unlisted)}")
+
+
+def _print_worst_confusions(counts: Counts) -> None:
+    wrong = [(a, b, n) for a, row in counts.items() for b, n in row.items() if a != b]
+    print("The most frequent confusions (--output writes the whole matrix):")
+    print_table(("true", "predicted", "images"), sorted(wrong, key=lambda w: -w[2])[:20], words=2)

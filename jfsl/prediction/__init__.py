@@ -1,0 +1,1 @@
+"""Fits one support set, reviews it, saves it and labels new images."""

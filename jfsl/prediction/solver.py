@@ -1,0 +1,78 @@
+"""A sweep's learner on one support set, through the same `fit` and `score`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jfsl import runtime
+from jfsl.data.episodes import MAX_SUPPORT
+from jfsl.errors import InputError
+from jfsl.learners.base import Blocks, Mask, Task
+from jfsl.learners.ensembles import ENSEMBLES
+from jfsl.learners.methods import Method
+
+MAX_CLASSES = 5000
+
+
+def check_task(method: Method, blocks: int, classes: int, examples: int) -> None:
+    """Refuses what cannot be fitted. It needs no features, so it can come first."""
+    if classes < 2:
+        raise InputError(f"A classifier needs at least 2 classes, not {classes}.")
+    if classes > MAX_CLASSES or examples > MAX_SUPPORT:
+        raise InputError(
+            f"{examples:,} examples in {classes:,} classes are past the limit of {MAX_SUPPORT:,} "
+            f"examples or {MAX_CLASSES:,} classes."
+        )
+    if method.one_per_block and blocks > 1:
+        raise InputError(f"{method.name} fits each extractor alone, so give it only one.")
+    if method.learner.transductive:
+        raise InputError(f"{method.name} is transductive, but a classifier takes each photo alone.")
+
+
+class Solver:
+    def __init__(self, method: Method, widths: Mapping[str, int], ways: int) -> None:
+        self.method, self.widths, self.ways = method, dict(widths), ways
+        self._params = method.learner.params(Task(ways, tuple(widths)))
+        self._compiler = runtime.Compiler()
+
+    def fit(
+        self, blocks: Blocks, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]
+    ) -> Any:
+        """Fits the `kept` rows. Masking the rest lets one program serve every fold."""
+        return jax.block_until_ready(self._compiler(self._fit, blocks, labels, kept))
+
+    def state_shapes(self, examples: int) -> Any:
+        shape = jax.ShapeDtypeStruct
+        blocks = tuple(shape((examples, width), np.float32) for width in self.widths.values())
+        return jax.eval_shape(
+            self._fit, blocks, shape((examples,), np.int32), shape((examples,), bool)
+        )
+
+    def scores(self, state: Any, blocks: Blocks) -> Float[np.ndarray, "query way"]:
+        scores = self._compiler.in_pages(self._score, blocks, state).astype(np.float64)
+        if not np.isfinite(scores).all():
+            raise InputError(f"Method {self.method.name} gave scores that are not finite.")
+        return scores
+
+    def _fit(self, blocks: Blocks, labels: Array, kept: Array) -> dict[str, Any]:
+        learner = self.method.learner
+        support = tuple(learner.transform(block) for block in blocks)
+        mask = Mask(kept, jnp.ones(self.ways, bool))
+        key = jax.random.key(0, impl="threefry2x32")
+        state = learner.fit(self._params, key, learner.present(support, support), labels, mask)
+        return {"state": state, "support": support if learner.takes_products else ()}
+
+    def _score(self, blocks: Blocks, fitted: dict[str, Any]) -> Array:
+        learner = self.method.learner
+        queries = learner.present(tuple(map(learner.transform, blocks)), fitted["support"])
+        scores = learner.score(self._params, fitted["state"], queries)
+        return ENSEMBLES[self.method.ensemble or "soft"](scores) if learner.per_block else scores
+
+
+def probabilities(scores: Float[np.ndarray, "query way"]) -> Float[np.ndarray, "query way"]:
+    odds = np.exp(scores - scores.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)

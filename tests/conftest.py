@@ -1,0 +1,177 @@
+import csv
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+import jfsl
+from jfsl import main, runtime
+from jfsl.features import network
+from jfsl.models.extractors import load_extractors
+
+TESTS = Path(__file__).parent
+REFERENCE = TESTS.parent.parent / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _programs(tmp_path_factory):
+    """All tests share compiled programs, and none writes to the user's cache."""
+    os.environ["JFSL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("JFSL_WEIGHTS", None)
+    runtime.prepare()
+
+
+@pytest.fixture(autouse=True)
+def _own_features(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JFSL_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not REFERENCE.is_dir():
+        pytest.skip("the reference images and golden values are not beside the checkout")
+    return REFERENCE
+
+
+@pytest.fixture(scope="session")
+def real_images(reference, tmp_path_factory):
+    """Flowers, and the other datasets' files that have golden features."""
+    folder = tmp_path_factory.mktemp("real")
+    wanted = set(np.load(reference / "golden/features.npz")["files"])
+    for path in (reference / "data").glob("*.tar.gz"):
+        with tarfile.open(path) as archive:
+            members = (m for m in archive if m.name in wanted or m.name.startswith("flowers"))
+            archive.extractall(folder, members, filter="data")
+    return folder
+
+
+def pretrained(name):
+    try:
+        return next(load_extractors(name))
+    except jfsl.InputError as error:
+        if "Cannot download" not in str(error):
+            raise
+        pytest.skip(f"{name} cannot be downloaded here")
+
+
+def picture(label, number, size=(40, 32)):
+    """A synthetic image: a class's coarse pattern, under noise of its own."""
+    pattern = np.random.default_rng(label).uniform(40, 215, (4, 4, 3))
+    noisy = pattern + np.random.default_rng([label, number]).normal(0, 30, pattern.shape)
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).resize(
+        size, Image.Resampling.BICUBIC
+    )
+
+
+def make_folder(root, classes=("ant", "bee", "cat", "dog"), count=6, first=0):
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(first, first + count):
+            picture(label, number).save(root / name / f"{number}.png")
+    return root
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return make_folder(tmp_path / "photos")
+
+
+def clusters(classes=8, count=20, widths=(24, 40), signal=0.5, seed=0):
+    """Synthetic features: a Gaussian blob per class, off the origin as real features are."""
+    rng = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(classes), count)
+    blocks = {
+        f"block{i}": 1
+        + signal * rng.normal(size=(classes, w))[labels]
+        + rng.normal(size=(len(labels), w))
+        for i, w in enumerate(widths)
+    }
+    return {name: block.astype(np.float32) for name, block in blocks.items()}, labels
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def sweep_arguments(dataset, workdir, **fields):
+    small = {"episodes.ways": 3, "episodes.shots": 1, "episodes.queries": 3, "episodes.count": 20}
+    if Path(dataset).suffix != ".npz":
+        small["extractors"] = "own:small"
+    fields = small | {"methods": "ncc"} | {k.replace("__", "."): v for k, v in fields.items()}
+    flags = [f"--config.{field}={value}" for field, value in fields.items()]
+    return [
+        "--config=library_40way",
+        f"--workdir={workdir}",
+        f"--config.datasets={dataset}",
+        *flags,
+    ]
+
+
+@pytest.fixture
+def sweep(tmp_path_factory, capsys):
+    """Runs a small sweep. Returns its rows or, with `fails`, its error message."""
+
+    def run(dataset, fails=False, workdir=None, **fields):
+        run.workdir = workdir or tmp_path_factory.mktemp("run")
+        capsys.readouterr()
+        status = main.main(sweep_arguments(dataset, run.workdir, **fields))
+        run.output, errors = capsys.readouterr()
+        assert bool(status) == fails, errors
+        return errors if fails else read_csv(run.workdir / "results.csv")
+
+    return run
+
+
+def accuracies(rows):
+    return [(row["method"], row["extractors"], row["accuracy"], row["ci95"]) for row in rows]
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """Lists every image that reaches a network, as (extractor, pixels)."""
+    seen, call = [], network.Network.__call__
+
+    def spy(self, pixels):
+        seen.extend((self.name, image.tobytes()) for image in np.asarray(pixels) if image.any())
+        return call(self, pixels)
+
+    monkeypatch.setattr(network.Network, "__call__", spy)
+    return seen
+
+
+def start_python(*arguments, cwd=None, **environment):
+    """A new process that imports this checkout, and shares the tests' compiled programs."""
+    import jax
+
+    paths = os.pathsep.join(map(str, (TESTS.parent, TESTS, cwd or TESTS)))
+    programs = {
+        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": paths} | programs | environment,
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output

@@ -1,0 +1,34 @@
+"""A researcher's own backbone and learner, as in docs/extending.md. Small, so that tests are quick."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jfsl
+
+
+class Backbone(nnx.Module):
+    def __init__(self, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.conv = nnx.Conv(3, 8, (4, 4), strides=4, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+
+    def __call__(self, images):
+        return jnp.tanh(self.norm(self.conv(images))).reshape(len(images), -1)
+
+
+small = jfsl.Extractor("small", Backbone(), jfsl.View(size=16, resize=18))
+other = jfsl.Extractor("other", Backbone(seed=1), jfsl.View(size=16, resize=18))
+
+
+def fit(params, key, support, labels, mask):
+    members = jax.nn.one_hot(labels, mask.ways) * mask.support[:, None]
+    return members.T @ support / jnp.maximum(members.sum(0), 1)[:, None]
+
+
+def score(params, means, queries):
+    return 2 * queries @ means.T - jnp.sum(means**2, axis=1)
+
+
+nearest_mean = jfsl.Learner(fit, score)
+diverges = jfsl.Learner(fit, lambda params, means, queries: score(params, means, queries) / 0)

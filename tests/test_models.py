@@ -1,0 +1,217 @@
+"""The networks and their weights, against PyTorch."""
+
+import http.server
+import os
+import pickle
+import threading
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from conftest import finish, picture, pretrained, start_python
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import correlate
+
+import jfsl
+from jfsl import runtime
+from jfsl.models import winograd
+from jfsl.models.checkpoint import Checkpoint
+from jfsl.models.extractors import LIBRARY, PRETRAINED, load_extractors
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+def randomised(torch, model):
+    """Gives every normalisation, bias and scale a value that a mix-up would reveal."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            is_scale = name.endswith(("weight", "running_var", "lambda1"))
+            tensor.uniform_(*((0.5, 1.0) if is_scale else (-0.2, 0.2)), generator=generator)
+    return model.eval().requires_grad_(False)
+
+
+def torchvision_model(torch, name):
+    torch.manual_seed(0)
+    return randomised(torch, getattr(pytest.importorskip("torchvision").models, name)())
+
+
+def assert_same_features(torch, name, model, forward, size):
+    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(1))
+    expected = forward(images).numpy()
+    weights = Checkpoint({key: value.numpy() for key, value in model.state_dict().items()}, name)
+    network = PRETRAINED[name].build(weights)
+    weights.close()
+    with jax.default_matmul_precision("float32"):
+        actual = jax.jit(lambda n, x: n(x))(network, images.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_library_matches_torchvision(torch, name):
+    model = torchvision_model(torch, name)
+    body = model.features if "dense" in name else torch.nn.Sequential(*list(model.children())[:-2])
+    assert_same_features(torch, name, model, lambda x: body(x).mean((2, 3)), size=64)
+
+
+def test_the_accelerators_path_matches_too(torch, monkeypatch):
+    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
+    test_library_matches_torchvision(torch, "resnet18")
+
+
+@pytest.mark.parametrize(
+    "size", ["50x1", *(pytest.param(size, marks=pytest.mark.large) for size in ("101x3", "152x4"))]
+)
+def test_bit_matches_timm(torch, size):
+    model = pytest.importorskip("timm").create_model(
+        f"resnetv2_{size}_bit.goog_in21k", num_classes=3
+    )
+    entry, settings = PRETRAINED[f"bit_r{size}"], model.pretrained_cfg
+    assert entry.repository == f"timm/{settings['architecture']}.{settings['tag']}"
+    assert (entry.mean, entry.std) == (settings["mean"], settings["std"])
+    randomised(torch, model)
+    assert_same_features(
+        torch, f"bit_r{size}", model, lambda x: model.forward_features(x).mean((2, 3)), size=64
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "depth", "dim", "heads"),
+    [
+        ("small", 12, 384, 6),
+        pytest.param("base", 12, 768, 12, marks=pytest.mark.large),
+        pytest.param("large", 24, 1024, 16, marks=pytest.mark.large),
+    ],
+)
+def test_dinov2_matches_transformers(torch, tmp_path, size, depth, dim, heads):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(
+        hidden_size=dim, num_hidden_layers=depth, num_attention_heads=heads, image_size=518
+    )
+    model = randomised(torch, transformers.Dinov2Model(config))
+    model.save_pretrained(tmp_path)
+    (extractor,) = load_extractors(f"dinov2_{size}={tmp_path}")
+    images = torch.randn(1, 3, 224, 224)
+    actual = jax.jit(lambda n, x: n(x))(extractor.network, images.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(actual, model(images).pooler_output, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18", "resnet34", "resnet50", "densenet121", "densenet201", "dinov2_small"]
+)
+def test_golden_features(reference, real_images, name):
+    golden = np.load(reference / "golden/features.npz")
+    features = jfsl.extract([real_images / file for file in golden["files"]], pretrained(name))
+    np.testing.assert_allclose(features[name], golden[name], atol=1e-4)
+
+
+@given(st.integers(1, 11), st.integers(1, 11))
+def test_winograd_is_a_convolution_at_any_size(height, width):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=s).astype("f4") for s in ((2, height, width, 3), (3, 3, 3, 2)))
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    expected = [correlate(padded, kernel[None, ..., out], "valid") for out in range(2)]
+    actual = jax.jit(winograd.convolve)(x, winograd.transform_kernel(kernel))
+    np.testing.assert_allclose(actual, np.concatenate(expected, axis=-1), atol=1e-4)
+
+
+def weights_id(choice):
+    return next(load_extractors(choice)).weights_id
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_old_densenet_keys_and_a_module_prefix_load(torch, tmp_path, zipped):
+    tensors = torchvision_model(torch, "densenet121").state_dict()
+    safetensors.numpy.save_file(
+        {k: v.numpy() for k, v in tensors.items()}, tmp_path / "a.safetensors"
+    )
+    old = {}
+    for key, value in tensors.items():
+        for part in ("norm1", "norm2", "conv1", "conv2") if "denselayer" in key else ():
+            key = key.replace(part, f"{part[:-1]}.{part[-1]}")
+        strided = value.to(memory_format=torch.channels_last) if value.ndim == 4 else value
+        old[f"module.{key}"] = strided
+    torch.save({"state_dict": old}, tmp_path / "b.pth", _use_new_zipfile_serialization=zipped)
+    assert "module.features.denseblock1.denselayer1.norm.1.weight" in old
+    assert weights_id(f"densenet121={tmp_path}/b.pth") == weights_id(
+        f"densenet121={tmp_path}/a.safetensors"
+    )
+
+
+def test_weights_are_found_in_a_folder(torch, tmp_path, monkeypatch):
+    torch.save(
+        torchvision_model(torch, "resnet18").state_dict(), tmp_path / "resnet18-f37072fd.pth"
+    )
+    expected = weights_id(f"resnet18={tmp_path}/resnet18-f37072fd.pth")
+    assert weights_id(f"resnet18={tmp_path}") == expected
+    monkeypatch.setenv("JFSL_WEIGHTS", str(tmp_path))
+    assert weights_id("resnet18") == expected
+
+
+def test_every_tensor_is_accounted_for(torch, tmp_path):
+    tensors = torchvision_model(torch, "resnet34").state_dict()
+    torch.save(tensors, tmp_path / "deeper.pth")
+    with pytest.raises(jfsl.InputError, match=r"also holds layer1\.2\.conv1\.weight"):
+        weights_id(f"resnet18={tmp_path}/deeper.pth")
+    del tensors["layer2.0.bn1.running_var"]
+    torch.save(tensors, tmp_path / "lacking.pth")
+    with pytest.raises(jfsl.InputError, match=r"lacks the tensor 'layer2\.0\.bn1\.running_var'"):
+        weights_id(f"resnet34={tmp_path}/lacking.pth")
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "weights.pth").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(jfsl.InputError, match=r"would run \w+\.mkdir"):
+        weights_id(f"resnet18={tmp_path}/weights.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_all_missing_extractors_are_named_with_a_remedy(tmp_path):
+    with pytest.raises(jfsl.InputError, match=r"(?s)resnet101=FILE.*densenet161=FILE"):
+        jfsl.extract(picture(0, 0), [f"resnet101={tmp_path}", f"densenet161={tmp_path}"])
+
+
+@pytest.mark.parametrize("status", [200, 404])
+def test_an_error_page_from_the_hub_is_not_kept(tmp_path, status):
+    page = b"<html>Please sign in to this network</html>"
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            for header in {
+                "X-Repo-Commit": "a" * 40,
+                "ETag": "b" * 40,
+                "Content-Length": len(page),
+            }.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(page)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        arguments = (
+            "--config=library_40way",
+            "--config.extractors=resnet18",
+            f"--workdir={tmp_path}",
+        )
+        process = start_python("-m", "jfsl.main", *arguments, HF_HUB_CACHE=str(tmp_path), **hub)
+        output = finish(process, status=1)
+        server.shutdown()
+    assert ("damaged" if status == 200 else "JFSL_WEIGHTS") in output
+    assert "Traceback" not in output
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and path.read_bytes() == page
+    ]

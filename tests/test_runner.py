@@ -1,0 +1,114 @@
+"""Batching, chunking and the routes to a learner's input."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import own
+import pytest
+from conftest import clusters, finish, start_python
+from sklearn.neighbors import NearestCentroid
+
+import jfsl
+from jfsl import runtime
+from jfsl.data.episodes import Setting
+from jfsl.evaluation import cells
+from jfsl.learners import runner, supply
+from jfsl.learners.methods import METHODS
+
+
+def test_an_own_learner_matches_scikit_learn_episode_by_episode():
+    features, labels = clusters()
+    result = jfsl.evaluate(features, labels, own.nearest_mean, 5, 3, episodes=21, seed=4)
+    x, episodes = (
+        np.hstack(list(features.values())),
+        Setting(5, 3).sample(np.full(8, 20), 4, range(21)),
+    )
+    expected = [
+        NearestCentroid().fit(x[s], labels[s]).score(x[q], labels[q])
+        for s, q in zip(episodes.support, episodes.queries, strict=True)
+    ]
+    np.testing.assert_allclose(result.accuracies, 100 * np.array(expected), atol=1e-4)
+    assert result.ci95 == pytest.approx(196 * np.std(expected) / 21**0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if "ensemble" not in name])
+def test_noise_scores_at_chance_and_signal_above_it(method):
+    for signal, low, high in ((0, 17, 23), (1, 70, 100)):
+        features, labels = clusters(40, 20, widths=(48,), signal=signal)
+        result = jfsl.evaluate(features, labels, method, 5, 2, episodes=30)
+        assert low < (result["block0"] if isinstance(result, dict) else result).accuracy <= high
+
+
+@pytest.mark.parametrize(
+    "method", ["library_span", "soft_ensemble_span", "sur", "ridge", "library"]
+)
+def test_results_do_not_depend_on_chunks_or_routes(method, monkeypatch):
+    def run():
+        return jfsl.evaluate(*clusters(), method, 5, 2, episodes=11).accuracies.tolist()
+
+    expected = run()
+    with monkeypatch.context() as without_grams:
+        without_grams.setattr(cells, "direct_cost", lambda *sizes: 0)
+        assert run() == expected
+    monkeypatch.setattr(runtime, "memory_budget", lambda: 1000)
+    assert run() == expected
+
+
+def test_running_out_of_memory_halves_the_chunk(monkeypatch):
+    expected, gather, sizes = jfsl.evaluate(*clusters(), episodes=40), supply.Supply.__call__, []
+
+    def cramped(self, support, queries):
+        sizes.append(len(support))
+        if len(support) > 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return gather(self, support, queries)
+
+    monkeypatch.setattr(supply.Supply, "__call__", cramped)
+    monkeypatch.setattr(runtime, "cores", lambda: 2)
+    assert (
+        jfsl.evaluate(*clusters(), episodes=40).accuracies.tolist() == expected.accuracies.tolist()
+    )
+    assert sizes[0] > sizes[-1] == 2
+
+
+def test_the_runner_ignores_padded_queries_and_classes():
+    features, _ = clusters()
+    widths = {name: block.shape[1] for name, block in features.items()}
+    table = supply.Table(160, widths, lambda name, rows: features[name][rows])
+    plain = Setting(4, 2).sample(np.full(8, 20), 0, range(6))
+    padded = type(plain)(*(np.pad(field, ((0, 0), (0, 3))) for field in plain))
+    outcomes = []
+    for episodes in (plain, padded._replace(seeds=plain.seeds)):
+        learner, compiler = METHODS["hard_ensemble_span"].learner, runtime.Compiler()
+        batches = runner.Runner(learner, widths, 4, episodes).outcomes(
+            episodes, supply.Supply(learner, table, 0, compiler), compiler, 6
+        )
+        outcomes.append(np.vstack(list(batches)))
+    np.testing.assert_array_equal(*outcomes)
+
+
+def test_a_single_result_does_not_depend_on_the_other_blocks():
+    features, labels = clusters()
+    together = jfsl.evaluate(features, labels, "single", episodes=2)["block1"]
+    alone = jfsl.evaluate({"block1": features["block1"]}, labels, "single", episodes=2)["block1"]
+    assert together.accuracies.tolist() == alone.accuracies.tolist()
+
+
+def test_scores_of_the_wrong_shape_are_refused():
+    wrong = dataclasses.replace(own.nearest_mean, score=lambda *inputs: own.score(*inputs).T)
+    with pytest.raises(jfsl.InputError, match=r"shape \(5, 75\), not \(75, 5\)"):
+        jfsl.evaluate(*clusters(), wrong)
+
+
+def test_linear_algebra_in_parallel_chunks_does_not_hang():
+    """Batched LAPACK calls once took both of a two-core machine's threads, and waited for ever."""
+    script = """if True:
+        import os
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        import conftest, jfsl
+        data = conftest.clusters(40, widths=(32,) * 4)
+        print(len(jfsl.evaluate(*data, "single_span", 40, 2, queries=1, episodes=200)))
+    """
+    assert finish(start_python("-c", script)).split()[-1] == "4"
