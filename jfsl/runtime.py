@@ -21,7 +21,8 @@ import threadpoolctl
 
 from jfsl.storage import cache_dir
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _PAGE_ROWS = 64
 
 
@@ -44,7 +45,7 @@ def memory_budget() -> int:
 @functools.cache
 def prepare() -> None:
     """Keeps compiled programs between runs, and freed memory between calls."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if platform.libc_ver()[0] == "glibc":
@@ -64,7 +65,8 @@ def lower(function: Callable[..., Any], *examples: Any) -> jax.stages.Lowered:
 def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     prepare()
     # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
-    return lowered.compile({"xla_cpu_prefer_vector_width": 512} if on_cpu() else None)
+    options: Any = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
+    return lowered.compile(options)
 
 
 def digest(*parts: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""A researcher's own backbone and learner, as in docs/extending.md. Small, so that tests are quick."""
+"""A researcher's own backbone and learner, as in docs/extending.md. Small, to be quick."""
 
 import jax
 import jax.numpy as jnp

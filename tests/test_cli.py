@@ -147,6 +147,11 @@ def test_a_contact_sheet_inside_the_folder_adds_no_photos_to_it(jfsl, fitted):
     assert len(read_csv("out.csv")) == 8
 
 
+def test_thumbnails_never_go_into_a_folder_of_the_users(jfsl, fitted):
+    fitted.rename(fitted.with_name("trip_files"))
+    assert "other files" in jfsl("predict", "model", "trip_files", "--html", "trip.html", status=1)
+
+
 def test_evaluate_counts_confusions_and_says_what_it_leaves_out(jfsl, fitted, photos):
     picture(0, 60).save(fitted / "bee/really_an_ant.png")
     shutil.copy(photos / "cat/0.png", fitted / "cat")

@@ -148,7 +148,7 @@ def test_ridge_tunes_on_a_part_of_a_large_support_set():
     features, labels = clusters(35, 60, widths=(24, 24), signal=0.7)
     features["block1"] = clusters(35, 60, widths=(24,), signal=0, seed=1)[0]["block0"]
     model = jfsl.FewShotClassifier().fit({k: v[::2] for k, v in features.items()}, labels[::2])
-    assert ridge._TUNING_IMAGES < len(labels[::2])
+    assert len(labels[::2]) > ridge._TUNING_IMAGES
     chances = model.predict_proba({k: v[1::2] for k, v in features.items()})
     assert chances.max(1).mean() == pytest.approx(
         np.mean(chances.argmax(1) == labels[1::2]), abs=0.05

@@ -35,7 +35,9 @@ def run(
         raise InputError(f"{folder} has the classes {some(unlisted)}; {model} has {some(classes)}.")
     if dataset.blocks:
         features = {name: read(dataset.examples) for name, read in dataset.blocks.items()}
-        predictions = label_rows(classifier, classifier.blocks_of(features), dataset.labels, 1)
+        predictions = label_rows(
+            classifier, classifier.blocks_of(features), list(dataset.labels), 1
+        )
     else:
         predictions = label_files(classifier, dataset.examples, 1)
 

@@ -39,6 +39,8 @@ def run(
         raise InputError("--html needs photos, and a file name of its own.")
     check_output(output, "a table of predictions", starts_with(",".join(_COLUMNS)))
     check_output(html, "a contact sheet", starts_with(contact_sheet.OPENING))
+    if html:
+        contact_sheet.thumbnails_folder(html)
     files = image_sources([path for path in paths if path not in stored]) if stored != paths else []
     classifier = saved.load(model, extractors, method)
     top = min(top, len(classifier.classes))

@@ -9,6 +9,7 @@ from jfsl.data.dataset import Dataset, canonical
 from jfsl.errors import InputError, some
 
 MAX_DEPTH = 32
+THUMBNAILS_MARK = ".jfsl-thumbnails"
 # The last row cannot be decoded. It is listed so that such pictures are refused, not skipped.
 _IMAGE_SUFFIXES = {
     *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "jp2"),
@@ -34,7 +35,8 @@ def walk(
     if len(parts) > MAX_DEPTH:
         raise InputError(f"{folder} is nested past the limit of {MAX_DEPTH} folders.")
     target = os.path.realpath(folder)
-    if target in above:  # A link back to a parent adds no files.
+    # A link back to a parent adds no files, and nor do our own thumbnails.
+    if target in above or (folder / THUMBNAILS_MARK).exists():
         return
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]

@@ -134,6 +134,6 @@ def _as_block(name: str, values: Any, row_names: Sequence[object] = ()) -> np.nd
     with np.errstate(over="ignore"):
         block = block.astype(np.float32, copy=False)
     if len(bad := np.flatnonzero(~np.isfinite(block).all(axis=1))):
-        rows = some(row_names[row] if row_names else row for row in bad)
+        rows = some(row_names[row] if row_names else row for row in bad.tolist())
         raise InputError(f"Block '{name}' holds NaN or infinity in row {rows}.")
     return block

@@ -77,7 +77,7 @@ def embed(
         if lacks.any()
     ]
     jobs.sort(key=lambda job: job.networks)
-    needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0))]
+    needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0)).tolist()]
     runtime.prepare()
     list(runtime.in_threads(lambda network: network.program, needed, runtime.cores()))
 

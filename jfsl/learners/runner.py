@@ -37,7 +37,7 @@ class Runner:
         self._images = len(episode.support) + len(episode.queries)
         blocks = tuple(jax.ShapeDtypeStruct((self._images, w), np.float32) for w in widths.values())
 
-        def from_features(blocks: Any, episode: Episodes) -> tuple[Array, Any]:
+        def from_features(blocks: Any, episode: Any) -> tuple[Array, Any]:
             blocks = tuple(learner.transform(block) for block in blocks)
             inputs = from_blocks(learner, blocks, episode.support, episode.queries)
             state = self._fit(inputs[0], episode)

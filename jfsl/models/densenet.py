@@ -27,7 +27,7 @@ class Transition(nnx.Module):
     def __call__(self, x: Maps) -> Maps:
         x = relu(self.norm(x))
         # Averaging commutes with a 1×1 convolution, and leaves it a quarter of the pixels.
-        return self.conv(sum(x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)) / 4)
+        return self.conv(jnp.asarray(sum(x[:, i::2, j::2] for i in (0, 1) for j in (0, 1))) / 4)
 
 
 class DenseNet(nnx.Module):

@@ -35,7 +35,8 @@ class LayerNorm(nnx.Module):
         self.shift = weights.take(f"{name}.bias", dim)
 
     def __call__(self, x: Tokens) -> Tokens:
-        return jax.nn.standardize(x, epsilon=1e-6, algorithm="stable") * self.scale + self.shift
+        normed = jax.nn.standardize(x, epsilon=1e-6, algorithm="stable")  # type: ignore[call-arg]
+        return normed * self.scale + self.shift
 
 
 class Block(nnx.Module):

@@ -61,7 +61,7 @@ class Pretrained:
     std: Sequence[float] = IMAGENET_STD
 
 
-_LIBRARY = {
+_LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
     "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),
     "resnet34": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=False),
     "resnet50": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),

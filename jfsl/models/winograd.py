@@ -40,7 +40,7 @@ def convolve(
     x = _mix([x[:, i : i + 4 * rows - 3 : 4] for i in range(6)])
     x = _mix([x[..., i : i + 4 * columns - 3 : 4, :] for i in range(6)])
     products = x.reshape(36, -1, channels) @ kernel
-    tiles = np.kron(_OUTPUT, _OUTPUT).astype(np.float32) @ products.reshape(36, -1)
+    tiles = jnp.matmul(np.kron(_OUTPUT, _OUTPUT).astype(np.float32), products.reshape(36, -1))
     tiles = tiles.reshape(4, 4, batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
     return tiles.reshape(batch, 4 * rows, 4 * columns, -1)[:, :height, :width]
 

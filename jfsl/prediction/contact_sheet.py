@@ -12,6 +12,8 @@ from tqdm.auto import tqdm
 
 from jfsl import runtime
 from jfsl.data import images
+from jfsl.data.folders import THUMBNAILS_MARK
+from jfsl.errors import InputError
 from jfsl.prediction.labelling import Prediction
 from jfsl.storage import atomic_write
 
@@ -38,10 +40,20 @@ figcaption {{ font-size: 13px; white-space: nowrap; overflow: hidden; text-overf
 """
 
 
-def write_contact_sheet(path: Path, predictions: Sequence[Prediction], remark: str = "") -> None:
+def thumbnails_folder(page: Path) -> Path:
     """Thumbnails go into a folder beside the page, since browsers cannot show every format."""
-    folder = path.with_name(f"{path.stem}_files")
+    folder = page.with_name(f"{page.stem}_files")
+    if folder.exists() and not (folder / THUMBNAILS_MARK).exists() and any(folder.iterdir()):
+        raise InputError(
+            f"{folder} exists and holds other files. Choose another name for the page."
+        )
+    return folder
+
+
+def write_contact_sheet(path: Path, predictions: Sequence[Prediction], remark: str = "") -> None:
+    folder = thumbnails_folder(path)
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / THUMBNAILS_MARK).touch()
     photos = [prediction for prediction in predictions if not prediction.error]
     distinct = {photo.key: photo for photo in photos}.values()
     made = runtime.in_threads(functools.partial(_thumbnail, folder), distinct, runtime.cores())

@@ -46,7 +46,8 @@ class Model:
 
     def blocks_of(self, features: Any) -> Blocks:
         """Checks stored features against those that the model was fitted on."""
-        widths, blocks = self.solver.widths, as_blocks(features)
+        widths = self.solver.widths
+        blocks: dict[str, Any] = as_blocks(features)
         if len(widths) == 1 and not isinstance(features, Mapping):
             blocks = dict(zip(widths, blocks.values(), strict=True))
         found = {name: block.shape[1] for name, block in blocks.items()}
@@ -106,7 +107,7 @@ def _shares(solver: Solver, state: Any, blocks: Any) -> Float[np.ndarray, " bloc
     blocks = tuple(block[::step] for block in blocks)
     scores, moves = solver.scores(state, blocks), []
     for index, block in enumerate(blocks):
-        blank = np.broadcast_to(block.mean(0), block.shape)
+        blank: Any = np.broadcast_to(block.mean(0), block.shape)
         moved = solver.scores(state, (*blocks[:index], blank, *blocks[index + 1 :])) - scores
         moves.append(moved.std(1).mean() + 1e-12)
     return np.array(moves) / sum(moves)
