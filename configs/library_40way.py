@@ -6,24 +6,22 @@ methods. It takes a few minutes on two cores.
     python -m jfsl.main --config=library_40way
     python -m jfsl.main --config=library_40way --config.datasets=FOLDER
 
-The variant `paper` is the paper's setting, with nine extractors and the exact head.
+The variant `paper` is the paper's setting: its eight test sets, nine extractors and the exact head.
+`single` is its head on each extractor alone, as in tables 4 and 5 of the supplement.
 
-    python -m jfsl.main --config=library_40way:paper --config.datasets=FOLDER
+    jfsl data --config=library_40way:paper
+    python -m jfsl.main --config=library_40way:paper --config.methods=library,single
 """
 
 from ml_collections import ConfigDict
 
-from jfsl.config import default_config
+from jfsl.config import default_config, paper_config
 from jfsl.errors import unknown
-from jfsl.models.extractors import LIBRARY
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = default_config()
-    config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
-    if variant == "paper":
-        config.default_extractors = LIBRARY
-        config.methods = ("library",)
-    elif variant:
+    if variant not in ("", "paper"):
         raise unknown("variant", variant, ["paper"])
+    config = paper_config() if variant else default_config()
+    config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
     return config

@@ -15,9 +15,9 @@ from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import stored_inputs
 from jfsl.evaluation.plan import Plan, Sweep
-from jfsl.evaluation.results import Result
 from jfsl.features.extraction import features_of
 from jfsl.features.network import load_networks
+from jfsl.storage import as_path
 
 
 def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarray]:
@@ -62,10 +62,9 @@ def evaluate(
     sweep = Sweep.of([method], [ways], [shots], queries, episodes, seed)
     plan = Plan(sweep, from_arrays("features", features, labels))
     with tempfile.TemporaryDirectory() as scratch:
-        records = Path(workdir or scratch).expanduser() / "records"
-        results: list[Result] = list(
-            Cells(plan, stored_inputs(plan)).run(records, runtime.Compiler())
-        )
+        cells = Cells(plan, stored_inputs(plan), as_path(workdir or scratch) / "records")
+        cells.compute(runtime.Compiler())
+        results = cells.results()
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:

@@ -10,8 +10,14 @@ from jfsl.errors import run_command
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags = vars(_parser().parse_args(arguments))
+    parser = _parser()
+    known, rest = parser.parse_known_args(arguments)
+    flags = vars(known)
     name = flags.pop("command")
+    if name == "data":
+        flags["overrides"] = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return run_command(lambda: importlib.import_module(f"jfsl.commands.{name}").run(**flags))
 
 
@@ -58,6 +64,18 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--output", "-o", type=_path, metavar="FILE.csv", help="write the confusion matrix"
     )
+
+    data = command("data", "list the named datasets, or download some, or all that a config needs")
+    data.add_argument("names", nargs="*", metavar="NAME")
+    data.add_argument("--data_dir", "--data-dir", default="", help="default: a folder in the cache")
+    data.add_argument("--config", help="gather its data and weights; takes --config.FIELD=VALUE")
+    data.add_argument(
+        "--mirror", default="", metavar="URL", help="a folder of the publishers' files"
+    )
+
+    report = command("report", "build one page, with Markdown and LaTeX tables, from finished runs")
+    report.add_argument("workdirs", nargs="+", metavar="WORKDIR")
+    report.add_argument("--output", "-o", metavar="FILE.html", help="default: report.html")
     return parser
 
 

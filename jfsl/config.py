@@ -28,9 +28,45 @@ def default_config() -> ConfigDict:
     config.default_extractors = ("resnet18", "resnet34", "densenet121")
     config.methods = ("library_span", "ridge", "sur", "ncc")
     config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
+    config.head_settings = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
+    config.study = ""  # "search" or "importance", in place of the methods.
+    config.search = {
+        "steps": (100, 200, 300),
+        "hidden": (0, 512, 1024, 2048, 4096),
+        "lr": (5e-4, 1e-3),
+        "gamma": tuple(tenths / 10 for tenths in range(1, 10)),
+    }
     # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
     config.cells = ()
     return config.lock()
+
+
+def paper_config() -> ConfigDict:
+    """The protocol of Chowdhury et al. 2021, for config files to narrow down."""
+    from jfsl.models.extractors import LIBRARY  # Importing JAX would slow --help down.
+
+    config = default_config()
+    config.datasets = (
+        *("aircraft", "fc100", "omniglot", "texture"),
+        *("traffic", "fungi", "quickdraw", "flowers"),
+    )
+    config.default_extractors = LIBRARY
+    config.methods = ("library",)
+    config.episodes = {"ways": (5, 20, 40), "shots": (1,), "queries": 15, "count": 600}
+    return config
+
+
+def parse_overrides(arguments: Sequence[str]) -> list[tuple[str, str]]:
+    """Reads `--config.FIELD=VALUE`, or the same with a space."""
+    overrides, remaining = [], iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--config."):
+            raise InputError(f"Unknown argument '{argument}'. Set a field as --config.FIELD=VALUE.")
+        field, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{argument} needs a value.")
+        overrides.append((field, value))
+    return overrides
 
 
 def load_config(choice: str, overrides: Sequence[tuple[str, str]] = ()) -> ConfigDict:
@@ -118,15 +154,16 @@ def _check_field(field: str, fields: dict[str, Any]) -> None:
 def _parse(field: str, text: str, current: Any) -> Any:
     """Reads a value as the type that the field has now. Tuples take `a,b` or `(a, b)`."""
     if isinstance(current, tuple):
-        item = current[0] if current and isinstance(current[0], int) else ""
+        item = current[0] if current and isinstance(current[0], int | float) else ""
         if item == "" and os.path.exists(text):  # noqa: PTH110 (Path.exists raises on long text)
             return (text,)  # A path may hold commas and brackets.
         inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
         parts = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
         return tuple(_parse(field, part, item) for part in parts)
-    if not isinstance(current, int):
+    if not isinstance(current, int | float):
         return text
     try:
-        return int(text)
+        return type(current)(text)
     except ValueError:
-        raise InputError(f"--config.{field} takes a whole number, not '{text}'.") from None
+        kind = "a whole number" if isinstance(current, int) else "a number"
+        raise InputError(f"--config.{field} takes {kind}, not '{text}'.") from None

@@ -1,8 +1,12 @@
 """The error that users can act on, and helpers that word it."""
 
 import difflib
+import errno
 import sys
 from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 class InputError(ValueError):
@@ -24,12 +28,27 @@ def some(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def all_of(attempts: Iterable[Callable[[], Result]]) -> list[Result]:
+    """Makes every attempt, so that one message can list all that is wrong."""
+    results, problems = [], []
+    for attempt in attempts:
+        try:
+            results.append(attempt())
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+    return results
+
+
 def run_command(command: Callable[[], object]) -> int:
     """Returns a command's exit status. What the user can mend is printed without a traceback."""
     try:
         command()
     except (InputError, OSError, MemoryError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Free some space, and run the same command to carry on." if full else ""
+        print(f"Error: {error}{advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to carry on from here.", file=sys.stderr)

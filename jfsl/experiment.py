@@ -1,127 +1,174 @@
 """Runs a config's stages: check everything, embed, evaluate, report."""
 
 import collections
-import dataclasses
 import gc
-import importlib.metadata
 import platform
+import sys
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from jfsl import runtime
-from jfsl.config import complete, sweeps_of
-from jfsl.data.sources import open_dataset
+from jfsl import cluster, memo, runtime, storage
+from jfsl.config import complete
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import extracted_inputs, stored_inputs
-from jfsl.evaluation.plan import Plan, Sweep
-from jfsl.evaluation.results import Result
+from jfsl.evaluation.results import Result, Tables
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
-from jfsl.features.network import load_networks
-from jfsl.models.extractors import extractor_names
+from jfsl.features.network import Network, load_networks
+from jfsl.planning import STUDIES, Job, plan_jobs, print_plan
 from jfsl.report.files import write_results
-from jfsl.report.terminal import print_results
-
-_PACKAGES = ("jfsl", "jax", "jaxlib", "flax", "optax", "numpy", "pillow")
+from jfsl.report.terminal import print_results, print_study
 
 
 def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
-    """Runs a sweep and writes its files.
+    """Runs a sweep and writes its files. In a cluster, only the first process gets the results.
 
     Raises:
         InputError: Before any heavy work if the input is bad, or after all other cells have been
             reported if one has failed.
     """
-    config, workdir, started = complete(config), Path(workdir).expanduser(), time.perf_counter()
-    jobs = _plan(sweeps_of(config))
-    cells, embedding = _prepare(jobs, workdir)
-    gc.collect()  # The extractors' weights make room for the episodes.
+    with cluster.together():
+        config, folder, started = complete(config), storage.as_path(workdir), time.perf_counter()
+        jobs = plan_jobs(config)
+        _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
+        cells, embedding = _prepare(jobs, folder)
+        gc.collect()  # The extractors' weights make room for the episodes.
+        compiler = runtime.Compiler()
+        for each in cells:
+            each.compute(compiler)
+        if cluster.index():
+            return []
+        seconds = {"total": time.perf_counter() - started, "compiling_learners": compiler.seconds}
+        record = {**_environment(config), "embedding": embedding, "seconds": seconds}
+        return _report(config, [r for each in cells for r in each.results()], record, folder)
 
-    compiler = runtime.Compiler()
-    computed = (result for each in cells for result in each.run(workdir / "records", compiler))
-    results = list({(result.cell, result.queries): result for result in computed}.values())
 
-    print_results(results)
-    seconds = {"total": time.perf_counter() - started, "compiling_learners": compiler.seconds}
-    record = {**_environment(config), "embedding": embedding, "seconds": seconds}
-    kept = write_results(workdir, [result for result in results if not result.failure], record)
-    print(f"Finished in {seconds['total']:.1f} s. The results are in {workdir}")
+def dry_run(config: ConfigDict) -> None:
+    """Checks a config and prints its cells."""
+    jobs = plan_jobs(complete(config))
+    _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
+    print_plan(jobs)
+
+
+def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any]]:
+    """Checks the inputs, cheapest first, and only then embeds the images."""
+    pictures = [job for job in jobs if not job.plan.dataset.blocks]
+    inputs = {job.plan: stored_inputs(*job) for job in jobs if job.plan.dataset.blocks}
+    keys = {plan: identify_all(plan.examples) for plan, _ in pictures}
+    networks = _networks(pictures)
+    _check_workdir(workdir)
+    # Other hosts, and this one once it has lost its disk, can only count on the workdir.
+    shared = cluster.size() > 1 or storage.as_url(workdir)
+    for plan, _ in pictures:
+        for network in networks[plan] if shared else ():
+            network.share_features(workdir / "features").offer(cluster.share(keys[plan]))
+        inputs[plan] = extracted_inputs(networks[plan], keys[plan])
+    cells = [Cells(job.plan, inputs[job.plan], workdir / "records") for job in jobs]
+    _check_cells(cells)
+
+    embedding: dict[str, Any] = collections.Counter()
+    said = set()
+    for plan, _ in pictures:
+        done = embed_all(networks[plan], plan.examples, keys[plan])
+        embedding.update(images=done.embedded, seconds=done.seconds)
+        name = plan.dataset.name
+        if name not in said and (copies := describe_copies(keys[plan], plan.examples)):
+            _say(f"{name}: {copies}")
+        if name not in said or done.embedded:
+            _say(
+                f"{name}: the episodes use {len(plan.examples):,} images; embedded "
+                f"{done.embedded:,} in {done.seconds:.1f} s and found the rest in the cache"
+            )
+        said.add(name)
+    return cells, embedding
+
+
+def _networks(jobs: list[Job]) -> dict[Any, list[Network]]:
+    """Loads each extractor once, for all jobs."""
+    choices: list[Any] = []
+    loaded: dict[tuple[int, bool], Network] = {}
+    for job in jobs:
+        new = [choice for choice in job.extractors if choice not in choices]
+        for choice, network in zip(new, load_networks(new) if new else (), strict=True):
+            loaded[len(choices), False], loaded[len(choices), True] = (
+                network,
+                network.seeing_whole(),
+            )
+            choices.append(choice)
+    return {
+        plan: [loaded[choices.index(choice), plan.dataset.whole] for choice in chosen]
+        for plan, chosen in jobs
+    }
+
+
+def _check_workdir(workdir: Path) -> None:
+    probe = workdir / f".{cluster.gather(uuid.uuid4().hex)[0]}.probe"
+    if not cluster.index():
+        storage.write_bytes(probe, b"")
+    cluster.gather()
+    seen = cluster.gather(probe.name in storage.listed(workdir))
+    if not cluster.index():
+        probe.unlink()
+    if not all(seen):
+        raise InputError(
+            f"Process {seen.index(False)} sees another {workdir} than process 0. "
+            "Give a workdir on a shared disk or in a bucket."
+        )
+
+
+def _check_cells(cells: list[Cells]) -> None:
+    identities = cluster.gather([each.identity for each in cells])
+    if differing := [i for i, own in enumerate(identities) if own != identities[0]]:
+        raise InputError(
+            f"Process {differing[0]} has another config, data, weights, device or library version "
+            "than process 0."
+        )
+    problems = "\n".join(dict.fromkeys(problem for each in cells for problem in each.problems))
+    if not any(each.runnable for each in cells):
+        raise InputError(problems)
+    if problems:
+        print(f"{problems}\nThe other cells go on.", file=sys.stderr)
+
+
+def _report(
+    config: ConfigDict, computed: list[Result], record: dict[str, Any], workdir: Path
+) -> list[Result]:
+    results = list({result.identity: result for result in computed}.values())
+    failures = [result.failure for result in results if result.failure]
+    tables: Tables = {}
+    if config.study:
+        results, tables = STUDIES[config.study].summarise(config, results)
+        print_study(tables)
+    else:
+        print_results(results)
+    kept = write_results(workdir, results, tables, record)
+    print(f"Finished in {record['seconds']['total']:.1f} s. See {workdir / 'report.html'}")
     if kept:
         print(f"The results that were there before are kept in {kept}")
-    if failures := [result.failure for result in results if result.failure]:
+    if failures:
         raise InputError("\n".join(failures))
     return results
 
 
-def _plan(configs: list[ConfigDict]) -> dict[Plan, tuple[Any, ...]]:
-    """Returns a plan per sweep and dataset, with its extractors."""
-    sweeps = []
-    for config in configs:
-        e = config.episodes
-        sweeps.append(Sweep.of(config.methods, e.ways, e.shots, e.queries, e.count, config.seed))
-        if not config.datasets:
-            raise InputError("Give at least one dataset.")
-        if min(config.max_classes, config.max_per_class) < 0:
-            raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
-    places = [(str(source), config.data_dir) for config in configs for source in config.datasets]
-    opened = {place: open_dataset(*place) for place in dict.fromkeys(places)}
-    names = collections.Counter(dataset.name for dataset in opened.values())
-    jobs = {}
-    for config, sweep in zip(configs, sweeps, strict=True):
-        for source in dict.fromkeys(map(str, config.datasets)):
-            dataset = opened[source, config.data_dir]
-            if names[dataset.name] > 1:
-                dataset = dataclasses.replace(dataset, name=source)
-            dataset = dataset.cut(config.seed, config.max_classes, config.max_per_class)
-            fallback = () if dataset.blocks else config.default_extractors
-            jobs[Plan(sweep, dataset)] = config.extractors or fallback
-    print(*dict.fromkeys(plan.dataset.describe() for plan in jobs), sep="\n", flush=True)
-    return jobs
-
-
-def _prepare(
-    jobs: dict[Plan, tuple[Any, ...]], workdir: Path
-) -> tuple[list[Cells], dict[str, Any]]:
-    """Checks the inputs, cheapest first, and only then embeds the images."""
-    pictures = [plan for plan in jobs if not plan.dataset.blocks]
-    names = {plan: extractor_names(jobs[plan]) for plan in pictures}
-    inputs = {plan: stored_inputs(plan, jobs[plan]) for plan in jobs if plan not in pictures}
-    keys = {plan: identify_all(plan.examples) for plan in pictures}
-    choices = [choice for plan in pictures for choice in jobs[plan]]
-    choices = [choice for index, choice in enumerate(choices) if choice not in choices[:index]]
-    loaded = {network.name: network for network in load_networks(choices)} if choices else {}
-    networks = {plan: [loaded[name] for name in names[plan]] for plan in pictures}
-    inputs |= {plan: extracted_inputs(networks[plan], keys[plan]) for plan in pictures}
-    cells = [Cells(plan, inputs[plan]) for plan in jobs]
-    (workdir / "records").mkdir(parents=True, exist_ok=True)
-
-    embedding: dict[str, Any] = collections.Counter()
-    for plan in pictures:
-        if copies := describe_copies(keys[plan], plan.examples):
-            print(f"{plan.dataset.name}: {copies}")
-        done = embed_all(networks[plan], plan.examples, keys[plan])
-        embedding.update(images=done.embedded, seconds=done.seconds)
-        print(
-            f"{plan.dataset.name}: the episodes use {len(plan.examples):,} images; embedded "
-            f"{done.embedded:,} in {done.seconds:.1f} s and found the rest in the cache",
-            flush=True,
-        )
-    return cells, embedding
+def _say(*lines: str) -> None:
+    if not cluster.index():
+        print(*lines, sep="\n", flush=True)
 
 
 def _environment(config: ConfigDict) -> dict[str, Any]:
-    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
     return {
         "config": config.to_dict(),
-        "versions": {"python": platform.python_version(), **versions},
+        "versions": memo.versions(),
         "hardware": {
             "system": platform.platform(),
             "cores": runtime.cores(),
+            "processes": cluster.size(),
             "devices": [device.device_kind for device in jax.devices()],
         },
     }

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jfsl.config import default_config, load_config
+from jfsl.config import default_config, load_config, parse_overrides
 from jfsl.errors import InputError, run_command
 
 _NEXT_STEPS = """
@@ -24,32 +24,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--config", required=True, help="a file, or a name such as library_40way")
-    parser.add_argument("--workdir", help="where results go (default: a folder under runs/)")
+    parser.add_argument("--workdir", help="a folder or URL for results (default: one under runs/)")
+    parser.add_argument(
+        "--dry_run", "--dry-run", action="store_true", help="check the plan and print it"
+    )
+    several = parser.add_argument_group("several processes")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num_processes", type=int, metavar="N")
+    several.add_argument("--process_id", type=int, metavar="I")
+    several.add_argument("--distributed", action="store_true", help="detect Slurm or a TPU pod")
     flags, rest = parser.parse_known_args(arguments)
-    return run_command(lambda: _run(flags.config, _overrides(rest), flags.workdir))
+    return run_command(lambda: _run(flags, parse_overrides(rest)))
 
 
-def _overrides(arguments: Sequence[str]) -> list[tuple[str, str]]:
-    overrides, remaining = [], iter(arguments)
-    for argument in remaining:
-        if not argument.startswith("--config."):
-            raise InputError(f"Unknown argument '{argument}'. Set a field as --config.FIELD=VALUE.")
-        field, equals, value = argument.removeprefix("--config.").partition("=")
-        if not equals and (value := next(remaining, "--")).startswith("--"):
-            raise InputError(f"{argument} needs a value.")
-        overrides.append((field, value))
-    return overrides
+def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
+    from jfsl import cluster, experiment  # Importing JAX would slow --help down.
 
-
-def _run(choice: str, overrides: list[tuple[str, str]], workdir: str | None) -> None:
-    from jfsl import experiment  # Importing JAX would slow --help down.
-
-    config = load_config(choice, overrides)
-    if workdir is None:
-        mark = hashlib.sha256(ascii(config.to_dict()).encode()).hexdigest()[:8]
-        workdir = f"runs/{Path(choice.partition(':')[0]).stem}-{mark}"
-    experiment.run(config, workdir)
-    if config.datasets == ("synthetic",):
+    config = load_config(flags.config, overrides)
+    if flags.dry_run:
+        return experiment.dry_run(config)
+    place = (flags.coordinator, flags.num_processes, flags.process_id)
+    if None not in place:
+        cluster.join(*place)
+    elif place != (None, None, None):
+        raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
+    elif flags.distributed:
+        cluster.detect()
+    mark = hashlib.sha256(ascii(config.to_dict()).encode()).hexdigest()[:8]
+    default = f"runs/{Path(flags.config.partition(':')[0]).stem}-{mark}"
+    if experiment.run(config, flags.workdir or default) and config.datasets == ("synthetic",):
         print(_NEXT_STEPS)
 
 

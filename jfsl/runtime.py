@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -34,12 +35,69 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def readers(remote: bool) -> int:
+    """How many files to read at once. Requests to a bucket mostly wait."""
+    return max(cores(), 32) if remote else cores()
+
+
 def memory_budget() -> int:
-    """The bytes that the feature table may take on the device, and as many for running episodes."""
+    """The bytes that the feature table may take on a device, and as many for running episodes."""
     if on_cpu():
-        return min(psutil.virtual_memory().available // 4, 5 * 2**28)
+        return min(_host_memory() // 4, 5 * 2**28) // jax.local_device_count()
     stats = jax.local_devices()[0].memory_stats()
     return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
+
+
+def _host_memory() -> int:
+    return min([psutil.virtual_memory().available, *_control_group_limits()])
+
+
+@functools.cache
+def _control_group_limits() -> list[int]:
+    """What a container or a Slurm job may use, which psutil does not see."""
+    membership = Path("/proc/self/cgroup")
+    if not membership.exists():
+        return []
+    own = Path(membership.read_text().rpartition("0::/")[2].strip())
+    files = [Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents)]
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return [int(limit) for limit in limits if limit != "max"]
+
+
+def settings() -> str:
+    """All that tracing depends on, besides the function and its arguments."""
+    prepare()
+    flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
+    return f"{jax.default_backend()} {sorted(flags.items())}"
+
+
+def _sharding(*axes: str) -> jax.NamedSharding:
+    return jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("batch",)), jax.P(*axes))
+
+
+def replicate(arrays: Any) -> Any:
+    """Puts a copy on each of this process's devices."""
+    return jax.device_put(arrays, _sharding() if jax.local_device_count() > 1 else None)
+
+
+def scatter(arrays: Any) -> Any:
+    """Splits the first axis between this process's devices."""
+    return jax.device_put(arrays, _sharding("batch") if jax.local_device_count() > 1 else None)
+
+
+def spread(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
+    """Gives each local device a part of every argument's first axis, but the first `shared`."""
+    if jax.local_device_count() == 1:
+        return function
+
+    def on_devices(*arguments: Any) -> Any:
+        mesh, split = _sharding().mesh, jax.P("batch")
+        specs = tuple(jax.P() if i < shared else split for i in range(len(arguments)))
+        return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
+            *arguments
+        )
+
+    return on_devices
 
 
 @functools.cache
@@ -77,6 +135,8 @@ def digest(*parts: Any) -> bytes:
             part = jax.random.key_data(part)
         if isinstance(part, jax.stages.Lowered):
             result.update(part.as_text().encode())
+        elif isinstance(part, bytes):
+            result.update(part)
         elif isinstance(part, np.ndarray | jax.Array):
             result.update(f"{part.dtype}{part.shape}".encode())
             result.update(np.ravel(np.asarray(part)).view(np.uint8).data)
@@ -143,7 +203,7 @@ def _check_memory(program: jax.stages.Compiled) -> None:
     """An accelerator raises when its memory runs out, but on a CPU the process would be killed."""
     analysis: Any = program.memory_analysis()
     needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if on_cpu() else 0
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := _host_memory()):
         raise MemoryError(
             f"This needs {needed / 1e9:.1f} GB of memory; {free / 1e9:.1f} GB are free."
         )

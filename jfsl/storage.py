@@ -1,19 +1,23 @@
-"""Files that are either complete or absent, and a table of rows built from them."""
+"""Paths that may be URLs, and files that are either complete or absent."""
 
 import contextlib
+import hashlib
 import os
+import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
-import numpy as np
 import platformdirs
-from jaxtyping import Bool, Float
+from upath import UPath
 
-FLUSH_SECONDS = 5.0
-FLUSH_BYTES = 64 * 2**20
+from jfsl.errors import InputError
+
+# A file could change again within the same tick of its clock, which on FAT lasts two seconds.
+_SETTLED_NANOSECONDS = 2 * 10**9
 
 
 def cache_dir() -> Path:
@@ -21,82 +25,89 @@ def cache_dir() -> Path:
     return Path(os.environ.get("JFSL_CACHE") or platformdirs.user_cache_dir("jfsl")).expanduser()
 
 
+def as_path(location: Any) -> Path:
+    """A local path, or for a URL a `UPath`, which has the same methods."""
+    if "://" not in str(location):
+        return Path(location).expanduser()
+    try:
+        url = UPath(location)
+        url.fs  # noqa: B018 (this imports the protocol's package)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {location}: {error}") from error
+    return Path(url.path) if url.protocol in ("file", "local") else cast(Path, url)
+
+
+def as_url(path: object) -> UPath | None:
+    return path if isinstance(path, UPath) and not isinstance(path, Path) else None
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, Path | UPath)
+
+
+def stamp(file: Path) -> str:
+    """Changes whenever the file does. It is empty for a file too fresh to promise that."""
+    if url := as_url(file):
+        return str(url.fs.ukey(url.path))
+    status = file.stat()
+    if time.time_ns() - status.st_ctime_ns <= _SETTLED_NANOSECONDS:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def local_copy(file: Path) -> Path:
+    """The file itself or, for a URL, a copy in the cache."""
+    if not as_url(file):
+        return file
+    version = hashlib.sha256(f"{file} {stamp(file)}".encode()).hexdigest()[:32]
+    copy = cache_dir() / "copies" / version / file.name
+    if not copy.exists():
+        copy_file(file, copy)
+    return copy
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as old, atomic_write(target) as new:
+        shutil.copyfileobj(old, new, 2**24)
+
+
+def listed(folder: Path) -> list[str]:
+    """The names in a folder, if it exists, as they are now and not as a bucket's client recalls."""
+    if url := as_url(folder):
+        url.fs.invalidate_cache(url.path)
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 @contextlib.contextmanager
 def atomic_write(
     path: Path, mode: str = "wb", durable: bool = True, **options: Any
 ) -> Iterator[IO[Any]]:
     """Opens a file that appears at `path` only once the block has finished."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    url = as_url(path)
+    # Object stores cannot rename, but they show an upload only when it is complete.
+    partial = (Path(tempfile.gettempdir()) if url else path.parent) / f".{uuid.uuid4().hex}.partial"
+    partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open(mode, **options) as file:
             yield file
-            if durable:  # Even through a power cut.
+            if durable and not url:  # Even through a power cut.
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        if url:
+            url.fs.put_file(str(partial), url.path)
+        else:
+            partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-class RowStore:
-    """Float rows under content keys, in shards that are written once and memory-mapped.
-
-    Writers never touch each other's shards, so processes share a store without locks. Use it as a
-    context manager: rows are saved every few seconds, and on leaving for any reason.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._shards: list[Path] = []
-        self._places: dict[bytes, tuple[int, int]] = {}
-        self._unsaved: dict[bytes, np.ndarray] = {}
-        self._saved_at = time.monotonic()
-        for path in sorted(folder.glob("*.keys.npy")):
-            keys = [key.tobytes() for key in np.load(path)]
-            self._index(path.with_name(path.name.replace(".keys.", ".rows.")), keys)
-
-    def __enter__(self) -> "RowStore":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.flush()
-
-    def lacks(self, keys: Sequence[bytes]) -> Bool[np.ndarray, " key"]:
-        return np.array([k not in self._places and k not in self._unsaved for k in keys], bool)
-
-    def add(self, keys: Sequence[bytes], rows: Float[np.ndarray, "key width"]) -> None:
-        self._unsaved.update(zip(keys, rows, strict=True))
-        overdue = time.monotonic() - self._saved_at > FLUSH_SECONDS
-        if overdue or len(self._unsaved) * rows[:1].nbytes > FLUSH_BYTES:
-            self.flush()
-
-    def read(self, keys: Sequence[bytes]) -> Float[np.ndarray, "key width"]:
-        self.flush()
-        shards, rows = np.array([self._places[key] for key in keys]).T
-        result = None
-        for shard in np.unique(shards):
-            stored = np.load(self._shards[shard], mmap_mode="r")
-            if result is None:
-                result = np.empty((len(keys), stored.shape[1]), stored.dtype)
-            result[shards == shard] = stored[rows[shards == shard]]
-        assert result is not None
-        return result
-
-    def flush(self) -> None:
-        unsaved, self._unsaved = self._unsaved, {}
-        self._saved_at = time.monotonic()
-        if not unsaved:
-            return
-        name = uuid.uuid4().hex
-        shard = self._folder / f"{name}.rows.npy"
-        with atomic_write(shard) as file:
-            np.save(file, np.stack(list(unsaved.values())))
-        # The keys go last: a shard without them is never read.
-        with atomic_write(self._folder / f"{name}.keys.npy") as file:
-            np.save(file, np.frombuffer(b"".join(unsaved), np.uint8).reshape(len(unsaved), -1))
-        self._index(shard, list(unsaved))
-
-    def _index(self, shard: Path, keys: Sequence[bytes]) -> None:
-        self._places.update((key, (len(self._shards), row)) for row, key in enumerate(keys))
-        self._shards.append(shard)
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)

@@ -13,7 +13,7 @@ from PIL import Image
 import jfsl
 from jfsl import main, runtime
 from jfsl.features import network
-from jfsl.models.extractors import load_extractors
+from jfsl.models.extractors import load_extractor
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS.parent.parent / "shared"
@@ -56,7 +56,7 @@ def real_images(reference, tmp_path_factory):
 
 def pretrained(name):
     try:
-        return next(load_extractors(name))
+        return load_extractor(name)
     except jfsl.InputError as error:
         if "Cannot download" not in str(error):
             raise

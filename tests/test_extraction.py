@@ -12,9 +12,10 @@ import pytest
 from conftest import finish, make_folder, picture, start_python
 
 import jfsl
+from jfsl import storage
 from jfsl.data import images
-from jfsl.features import identity, network
-from jfsl.storage import RowStore
+from jfsl.features import network
+from jfsl.rows import RowStore
 
 VIEW = jfsl.View(16, 18)
 
@@ -34,7 +35,7 @@ def test_each_image_is_decoded_once_and_embedded_once(photos, embedded, monkeypa
 
 
 def test_a_remembered_file_is_not_read_until_it_changes(photos, monkeypatch):
-    monkeypatch.setattr(identity, "_SETTLED_NANOSECONDS", -(10**9))
+    monkeypatch.setattr(storage, "_SETTLED_NANOSECONDS", -(10**9))
     file, checked, check = photos / "a.bmp", [], images.check
     monkeypatch.setattr(images, "check", lambda data: checked.append(data) or check(data))
     picture(0, 0).save(file)

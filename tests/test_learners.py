@@ -16,7 +16,7 @@ from jfsl import runtime
 from jfsl.learners import ensembles, head, least_squares, ridge, span, sur
 from jfsl.learners.base import Mask, Task, l2_normalise
 from jfsl.learners.methods import METHODS
-from jfsl.learners.published import HeadParams, published_params
+from jfsl.learners.settings import HeadParams, head_params
 
 KEY = jax.random.key(0)
 DISTINCT = [name for name, method in METHODS.items() if not method.ensemble]
@@ -75,7 +75,7 @@ def test_published_settings_follow_the_nearest_ways(reference):
     )
     for ways, name, *settings in table.tolist():
         block = name.lower().replace("bit-resnet-", "bit_r").replace("-", "x")
-        assert list(published_params(Task(ways + 3, ()), block)) == settings
+        assert list(head_params(Task(ways + 3, ()), block)) == settings
 
 
 def test_sur_matches_golden_selection(reference):
@@ -113,10 +113,11 @@ def test_span_is_a_head_of_the_papers_width_and_descends_its_objective():
         np.testing.assert_allclose(
             wide(queries), span.score(params, state, queries @ support.T), atol=1e-3
         )
-        return head.train(HeadParams(1, 300, 0, 0.1), wide, support, labels, mask)[1][0]
+        return float(head.train(HeadParams(1, 300, 0, 0.1), wide, support, labels, mask)[1][0])
 
     start = head.initial_head(KEY, support.shape[1], 300, mask)
     minimum = head.train(HeadParams(3000, 300, 1e-3, 0.1), start, support, labels, mask)[1].min()
+    minimum = float(minimum)
     assert objective(1) > objective(10) > objective(200) == pytest.approx(minimum, rel=0.02)
 
 

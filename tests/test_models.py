@@ -18,7 +18,7 @@ import jfsl
 from jfsl import runtime
 from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.extractors import LIBRARY, PRETRAINED, load_extractors
+from jfsl.models.extractors import LIBRARY, PRETRAINED, load_extractor
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_dinov2_matches_transformers(torch, tmp_path, size, depth, dim, heads):
     )
     model = randomised(torch, transformers.Dinov2Model(config))
     model.save_pretrained(tmp_path)
-    (extractor,) = load_extractors(f"dinov2_{size}={tmp_path}")
+    extractor = load_extractor(f"dinov2_{size}={tmp_path}")
     images = torch.randn(1, 3, 224, 224)
     actual = jax.jit(lambda n, x: n(x))(extractor.network, images.permute(0, 2, 3, 1).numpy())
     np.testing.assert_allclose(actual, model(images).pooler_output, atol=2e-4)
@@ -121,7 +121,7 @@ def test_winograd_is_a_convolution_at_any_size(height, width):
 
 
 def weights_id(choice):
-    return next(load_extractors(choice)).weights_id
+    return load_extractor(choice).weights_id
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jfsl.errors import InputError
+from jfsl.storage import as_url
 
 
 def check_output(path: Path | None, kind: str, is_ours: Callable[[Path], bool]) -> None:
@@ -13,6 +14,8 @@ def check_output(path: Path | None, kind: str, is_ours: Callable[[Path], bool]) 
         return
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
         raise InputError(f"{path} exists and is not {kind} from jfsl. Choose another name.")
+    if as_url(path):
+        return
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

@@ -1,6 +1,7 @@
 """A dataset is a listing of lazy examples, sorted by class."""
 
 import dataclasses
+import functools
 import hashlib
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
@@ -25,12 +26,14 @@ class Dataset:
     blocks: Mapping[str, BlockReader] = dataclasses.field(default_factory=dict)
     layout: str = ""  # How the classes were found, where that is not obvious.
     subset: str = ""
+    whole: bool = False  # Whether its protocol sees images whole, with no centre crop.
+    most_per_class: int = 0  # If set, queries give way so that an episode takes no more.
 
     @property
     def examples(self) -> list[Any]:
         return [example for members in self.classes.values() for example in members.values()]
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Int[np.ndarray, " class"]:
         return np.array([len(members) for members in self.classes.values()], np.int64)
 

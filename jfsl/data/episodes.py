@@ -38,6 +38,13 @@ class Setting:
     def __str__(self) -> str:
         return f"{self.ways}-way {self.shots}-shot"
 
+    def within(self, dataset: Dataset) -> "Setting":
+        """The setting as the dataset's protocol allows it, once it has been checked."""
+        room = dataset.most_per_class - self.shots
+        allowed = dataclasses.replace(self, queries=room) if 0 < room < self.queries else self
+        allowed.check(dataset)
+        return allowed
+
     def check(self, dataset: Dataset) -> None:
         """Refuses a setting that the dataset cannot fill."""
         if self.ways < 2 or self.shots < 1 or self.queries < 1:
@@ -85,6 +92,35 @@ class Setting:
         support, queries = zip(*parts, strict=True)
         seeds = bits[0, :, :2].astype(np.uint32)
         return Episodes(*support, *queries, mask[:, : self.ways], seeds)  # type: ignore[call-arg]
+
+
+class WholeClasses(Setting):
+    """The classes of the 1-shot episodes, with all of their images as support.
+
+    `shots` is the largest class's size, and smaller ones are padded. The queries are placeholders.
+    """
+
+    def __str__(self) -> str:
+        return f"{self.ways}-way with whole classes"
+
+    def check(self, dataset: Dataset) -> None:
+        Setting(self.ways, 1, 1).check(dataset)
+        if self.ways * self.shots > MAX_SUPPORT:
+            raise InputError(
+                f"{self} on {dataset.name} is past the limit of {MAX_SUPPORT:,} support images. "
+                "Set max_per_class."
+            )
+
+    def sample(self, sizes: Int[np.ndarray, " class"], seed: int, numbers: range) -> Episodes:
+        few, ends = Setting(self.ways, 1, 1).sample(sizes, seed, numbers), np.cumsum(sizes)
+        classes = np.tile(np.searchsorted(ends, few.support, "right"), self.shots)
+        shot = np.arange(self.shots).repeat(self.ways)
+        real = shot < sizes[classes]
+        return few._replace(
+            support=(ends - sizes)[classes] + shot * real,
+            support_labels=np.tile(few.support_labels, self.shots),
+            support_mask=real,
+        )
 
 
 def _without_replacement(

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from jfsl import storage
 from jfsl.data import images
 from jfsl.data.dataset import Dataset, canonical
 from jfsl.errors import InputError, some
@@ -24,7 +26,7 @@ Parts = tuple[str, ...]
 
 def is_image(path: str) -> bool:
     suffix = path.rpartition(".")[2].lower()
-    return suffix in _IMAGE_SUFFIXES or images.looks_like_image(Path(path))
+    return suffix in _IMAGE_SUFFIXES or images.looks_like_image(storage.as_path(path))
 
 
 def walk(
@@ -34,12 +36,11 @@ def walk(
     folder = root.joinpath(*parts)
     if len(parts) > MAX_DEPTH:
         raise InputError(f"{folder} is nested past the limit of {MAX_DEPTH} folders.")
-    target = os.path.realpath(folder)
-    # A link back to a parent adds no files, and nor do our own thumbnails.
-    if target in above or (folder / THUMBNAILS_MARK).exists():
+    target = str(folder) if storage.as_url(folder) else os.path.realpath(folder)
+    entries = [] if target in above else _entries(folder)  # A link back to a parent adds no files.
+    if any(entry.name == THUMBNAILS_MARK for entry in entries):
         return
-    with os.scandir(folder) as scan:
-        entries = [e for e in scan if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
+    entries = [e for e in entries if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
     entries.sort(key=lambda entry: (canonical(entry.name), entry.name))
     # A broken link counts, so that it is reported; a pipe would block its reader for ever.
     files = [e.name for e in entries if (e.is_file() and keep(e.path)) or _is_broken_link(e)]
@@ -48,6 +49,33 @@ def walk(
     for entry in entries:
         if entry.is_dir():
             yield from walk(root, keep, (*parts, entry.name), (*above, target))
+
+
+class _Object(NamedTuple):
+    """An entry in a bucket, as `os.scandir` would describe it."""
+
+    name: str
+    path: str
+    kind: str
+
+    def is_file(self) -> bool:
+        return self.kind == "file"
+
+    def is_dir(self) -> bool:
+        return self.kind == "directory"
+
+    def is_symlink(self) -> bool:
+        return False
+
+
+def _entries(folder: Path) -> list[Any]:
+    if url := storage.as_url(folder):
+        # Some tools store an object under the folder's own name.
+        found = {entry["name"].rstrip("/"): entry["type"] for entry in url.fs.ls(url.path, True)}
+        found.pop(url.path.rstrip("/"), None)
+        return [_Object(p.rpartition("/")[2], url.fs.unstrip_protocol(p), found[p]) for p in found]
+    with os.scandir(folder) as scan:
+        return list(scan)
 
 
 def read_folder(root: Path, keep: Callable[[str], bool] = is_image) -> Dataset:
@@ -61,8 +89,12 @@ def read_folder(root: Path, keep: Callable[[str], bool] = is_image) -> Dataset:
         members = classes.setdefault(canonical("/".join(parts[i] for i in levels)), {})
         folder, pooled = root.joinpath(*parts), [p for p in parts if p.lower() in _SPLITS]
         members.update(("/".join([*pooled, file]), folder / file) for file in files)
-    name = Path(os.path.abspath(root)).name  # noqa: PTH100 (a link keeps its own name)
-    return Dataset(name, dict(sorted(classes.items())), layout=layout)
+    return Dataset(folder_name(root), dict(sorted(classes.items())), layout=layout)
+
+
+def folder_name(folder: Path) -> str:
+    # Unlike with `resolve`, a link keeps its own name.
+    return folder.name if storage.as_url(folder) else Path(os.path.abspath(folder)).name  # noqa: PTH100
 
 
 def _is_broken_link(entry: os.DirEntry[str]) -> bool:

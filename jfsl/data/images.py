@@ -13,11 +13,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from jfsl.errors import InputError
 
-ImageSource = Path | Image.Image | np.ndarray
-
 MAX_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
 MAX_ASPECT_RATIO = 1000
-MAX_FILE_BYTES = 2_000_000_000
 # Pillow opens more, but some of its plugins start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF", "HEIF", "JPEG2000")
 _JPEG_END, _PNG_END = b"\xff\xd9", b"IEND\xaeB`\x82"
@@ -83,14 +80,10 @@ def check(data: bytes) -> None:
 def looks_like_image(path: Path) -> bool:
     """Whether a file's header is an image's, whatever its name says."""
     try:
-        with _explained(), Image.open(path, formats=FORMATS):
+        with _explained(), path.open("rb") as file, Image.open(file, formats=FORMATS):
             return True
     except UnreadableImage:
         return False
-
-
-def describe(source: ImageSource, index: int) -> str:
-    return str(source) if isinstance(source, Path) else f"image {index}"
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Opens datasets and lists images, from what a user typed or passed."""
 
+import difflib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,24 +10,36 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jfsl.data import stored, synthetic
+from jfsl.data import named, stored, synthetic, tfds
+from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
+from jfsl.data.examples import Crop, ImageSource, Member
 from jfsl.data.folders import read_folder, walk
-from jfsl.data.images import ImageSource
 from jfsl.errors import InputError
+from jfsl.storage import as_path, as_url, is_path
 
 
 def open_dataset(source: str, data_dir: str = "") -> Dataset:
+    """Opens a name, a path or a URL. What lies in `data_dir` comes before the working folder."""
     if source == "synthetic":
         return synthetic.glyphs()
-    places = [Path(source).expanduser()]
-    if data_dir:
-        places.insert(0, Path(data_dir).expanduser() / places[0])
-    path = next((place for place in places if place.exists()), None)
-    if path is None:
-        looked = " or ".join(dict.fromkeys(str(place.absolute()) for place in places))
-        raise InputError(f"Dataset '{source}' does not exist: there is no folder or file {looked}.")
-    return open_path(path)
+    if source.startswith(tfds.PREFIX):
+        return tfds.open_tfds(source, data_dir)
+    folder, name, path = named.data_folder(data_dir), source.partition(":")[0], as_path(source)
+    if name in DATASETS:
+        at_hand = not data_dir and named.is_present(name, Path())
+        return named.open_named(source, Path() if at_hand else folder)
+    inside = data_dir and not (as_url(path) or path.is_absolute())
+    places = [folder / source, path] if inside else [path]
+    found = next((place for place in places if place.exists()), None)
+    if found is None:
+        looked = " or ".join(str(place.absolute()) for place in places)
+        close = difflib.get_close_matches(name, DATASETS, n=1, cutoff=0.75)
+        guess = f" Did you mean '{close[0]}'?" if close else ""
+        raise InputError(
+            f"Dataset '{source}' does not exist: there is no folder or file {looked}.{guess}"
+        )
+    return open_path(found)
 
 
 def open_path(path: Path) -> Dataset:
@@ -60,13 +73,13 @@ def image_sources(given: Any) -> list[ImageSource]:
 
 
 def _expand(item: Any) -> list[ImageSource]:
-    if isinstance(item, Image.Image):
+    if isinstance(item, Image.Image | Crop | Member):
         return [item]
-    if not isinstance(item, str | os.PathLike):
+    if not (isinstance(item, str | os.PathLike) or is_path(item)):
         if not hasattr(item, "__array__"):
             raise InputError(f"An image is a path, a Pillow image or an array, not {item!r:.60}.")
         return [np.asarray(item)]
-    path = Path(item).expanduser()
+    path = as_path(item)
     if not path.is_dir():
         return [path]
     found = [path.joinpath(*parts, file) for parts, files in walk(path) for file in files]

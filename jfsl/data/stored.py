@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,23 +11,48 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from jfsl.data.dataset import Dataset
-from jfsl.data.folders import read_folder, walk
+from jfsl.data.folders import folder_name, is_image, read_folder, walk
+from jfsl.data.npz import DAMAGED, open_npz
 from jfsl.errors import InputError, some, unknown
+from jfsl.rows import ArrayFile
 
 AUTHORS_FOLDER = "transferred_features_all"
-_DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def as_blocks(features: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, np.ndarray]:
     """Checks named blocks of features, or one unnamed block, and returns them in float32."""
+    return {
+        name: _finite(
+            name, _take(table, np.arange(table.shape[0])) if isinstance(table, ArrayFile) else table
+        )
+        for name, table in _tables(features).items()
+    }
+
+
+def _tables(features: Any) -> dict[str, Any]:
+    """Checks all that can be checked without reading the values."""
     named = features if isinstance(features, Mapping) else {"features": features}
-    blocks = {str(name): _as_block(str(name), block) for name, block in named.items()}
-    if not blocks:
+    tables = {str(k): v if isinstance(v, ArrayFile) else np.asarray(v) for k, v in named.items()}
+    if not tables:
         raise InputError("There are no features: expected one 2-D array per extractor.")
-    if len({len(block) for block in blocks.values()}) > 1:
-        lengths = ", ".join(f"'{name}' has {len(block):,}" for name, block in blocks.items())
+    for name, table in tables.items():
+        if len(table.shape) != 2 or 0 in table.shape or table.dtype.kind not in "fiub":
+            raise InputError(
+                f"Block '{name}' must be a 2-D array of numbers, one row per image, "
+                f"not {table.dtype} of shape {table.shape}."
+            )
+    if len({table.shape[0] for table in tables.values()}) > 1:
+        lengths = ", ".join(f"'{name}' has {table.shape[0]:,}" for name, table in tables.items())
         raise InputError(f"The blocks have unequal numbers of rows: {lengths}.")
-    return blocks
+    return tables
+
+
+def _take(table: np.ndarray | ArrayFile, rows: Any) -> np.ndarray:
+    return table.take(rows) if isinstance(table, ArrayFile) else table[rows]
+
+
+def _read_rows(name: str, table: np.ndarray | ArrayFile, rows: Sequence[int]) -> np.ndarray:
+    return _finite(name, _take(table, np.asarray(rows)), rows)
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
@@ -45,13 +68,16 @@ def as_labels(labels: Any, count: int) -> np.ndarray:
 
 
 def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: Any) -> Dataset:
-    blocks = as_blocks(features)
-    labels = as_labels(labels, len(next(iter(blocks.values()))))
+    """Tables on disk are checked as they are read, and those in memory at once."""
+    tables = {
+        k: v if isinstance(v, ArrayFile) else _finite(k, v) for k, v in _tables(features).items()
+    }
+    labels = as_labels(labels, next(iter(tables.values())).shape[0])
     classes: dict[str, dict[str, int]] = {}
     for row in np.argsort(labels, kind="stable").tolist():
         members = classes.setdefault(str(labels[row]), {})
         members[str(len(members))] = row
-    readers = {key: functools.partial(block.take, axis=0) for key, block in blocks.items()}
+    readers = {key: functools.partial(_read_rows, key, table) for key, table in tables.items()}
     return Dataset(name, classes, readers)
 
 
@@ -64,25 +90,19 @@ def choose_blocks(dataset: Dataset, chosen: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen)) or sorted(dataset.blocks, key=lambda n: (len(n), n))
 
 
-def load_npz(path: Path) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+def load_npz(path: Path) -> tuple[dict[str, Any], Any]:
     """Returns a file's blocks and labels. Other 1-D arrays, such as file names, are left alone."""
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not a complete .npz file.")
-    try:
-        with np.load(path) as file:
-            arrays = dict(file)
-    except _DAMAGED as error:
-        raise InputError(f"Cannot read {path}, which must hold plain arrays: {error}") from error
+    arrays = open_npz(path)
     labels = arrays.pop("labels", None)
-    return {name: array for name, array in arrays.items() if np.ndim(array) > 1}, labels
+    return {name: array for name, array in arrays.items() if len(array.shape) > 1}, labels
 
 
 def authors_root(folder: Path) -> Path | None:
     """Finds `<extractor>/<class>/<image>.npy`, the layout of the library paper's scripts."""
     if (folder / AUTHORS_FOLDER).is_dir():
         return folder / AUTHORS_FOLDER
-    parts, files = next(walk(folder, _is_npy), ((), []))
-    return folder if files and len(parts) >= 2 else None
+    parts, files = next(walk(folder, lambda path: _is_npy(path) or is_image(path)), ((), []))
+    return folder if files and all(map(_is_npy, files)) and len(parts) >= 2 else None
 
 
 def read_authors_layout(root: Path) -> Dataset:
@@ -90,18 +110,18 @@ def read_authors_layout(root: Path) -> Dataset:
     if not names:
         raise InputError(f"{root} holds no <extractor>/<class>/<image>.npy files.")
     listings = {name: read_folder(root / name, _is_npy) for name in names}
-    files = {n: {p.relative_to(root / n) for p in listings[n].examples} for n in names}
+    files = {n: {str(p.relative_to(root / n)) for p in listings[n].examples} for n in names}
     everything = set().union(*files.values())
     for name in names:
         if missing := sorted(everything - files[name]):
             raise InputError(f"Block '{name}' in {root} lacks {some(missing)}, which others have.")
     first = listings[names[0]]
     classes = {
-        label: {key: path.relative_to(root / names[0]) for key, path in members.items()}
+        label: {key: str(path.relative_to(root / names[0])) for key, path in members.items()}
         for label, members in first.classes.items()
     }
     readers = {name: functools.partial(_read_files, root / name) for name in names}
-    name = (root.absolute().parent if root.name == AUTHORS_FOLDER else root.resolve()).name
+    name = folder_name(root.absolute().parent if root.name == AUTHORS_FOLDER else root)
     return dataclasses.replace(first, name=name, classes=classes, blocks=readers)
 
 
@@ -109,31 +129,26 @@ def _is_npy(path: str) -> bool:
     return path.endswith(".npy")
 
 
-def _read_files(folder: Path, files: Sequence[Path]) -> Float[np.ndarray, "file dim"]:
+def _read_files(folder: Path, files: Sequence[str]) -> Float[np.ndarray, "file dim"]:
     rows: list[np.ndarray] = []
     for file in files:
         try:
-            rows.append(np.load(folder / file).ravel())
-        except _DAMAGED as error:
+            with (folder / file).open("rb") as stream:
+                rows.append(np.lib.format.read_array(stream).ravel())
+        except DAMAGED as error:
             raise InputError(f"Cannot read {folder / file}: {error}") from error
         if len(rows[-1]) != len(rows[0]):
             raise InputError(
                 f"Block '{folder.name}' has {len(rows[-1])} features in {file}, "
                 f"but {len(rows[0])} in {files[0]}."
             )
-    return _as_block(folder.name, np.stack(rows), files)
+    return _finite(folder.name, _tables({folder.name: np.stack(rows)})[folder.name], files)
 
 
-def _as_block(name: str, values: Any, row_names: Sequence[object] = ()) -> np.ndarray:
-    block = np.asarray(values)
-    if block.ndim != 2 or not block.size or block.dtype.kind not in "fiub":
-        raise InputError(
-            f"Block '{name}' must be a 2-D array of numbers, one row per image, "
-            f"not {block.dtype} of shape {block.shape}."
-        )
+def _finite(name: str, block: np.ndarray, row_names: Sequence[object] = ()) -> np.ndarray:
     with np.errstate(over="ignore"):
         block = block.astype(np.float32, copy=False)
     if len(bad := np.flatnonzero(~np.isfinite(block).all(axis=1))):
-        rows = some(row_names[row] if row_names else row for row in bad.tolist())
+        rows = some(row_names[row] if len(row_names) else row for row in bad.tolist())
         raise InputError(f"Block '{name}' holds NaN or infinity in row {rows}.")
     return block

@@ -1,5 +1,6 @@
 """Runs a plan's cells, recording every episode under a key of all that decides it."""
 
+import dataclasses
 import hashlib
 import time
 import traceback
@@ -7,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from jfsl import runtime
+from jfsl import cluster, runtime
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.errors import InputError
 from jfsl.evaluation.inputs import Inputs
@@ -21,83 +21,131 @@ from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.methods import Method
 from jfsl.learners.runner import Runner
 from jfsl.learners.supply import Supply, direct_cost
-from jfsl.storage import RowStore
+from jfsl.rows import RowStore
 
 RECORDS_VERSION = 1
+
+
+@dataclasses.dataclass
+class _Fits:
+    """One learner at one setting. The methods that share its fits each read their own columns."""
+
+    methods: list[Method]
+    setting: Setting
+    runner: Runner | None = None
+    error: str = ""
+    keys: list[bytes] = dataclasses.field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{', '.join(method.name for method in self.methods)} at {self.setting}"
+
+    def fail(self, error: Exception) -> None:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        self.error = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
 
 
 class Cells:
     """Every method and setting of a plan. Creating them traces the learners and runs nothing."""
 
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        self._plan, self._inputs = plan, inputs
-        self._runners: dict[Learner, dict[Setting, Runner]] = {}
-        for method in plan.sweep.methods:
-            if method.learner not in self._runners:
-                runners = {setting: self._trace(method, setting) for setting in plan.sweep.settings}
-                self._runners[method.learner] = runners
+    def __init__(self, plan: Plan, inputs: Inputs, records: Path) -> None:
+        self._plan, self._inputs, self._records = plan, inputs, records / f"v{RECORDS_VERSION}"
+        self._fits: dict[Learner, list[_Fits]] = {}
+        for learner in dict.fromkeys(method.learner for method in plan.sweep.methods):
+            methods = [method for method in plan.sweep.methods if method.learner == learner]
+            self._fits[learner] = [self._trace(methods, setting) for setting in plan.sweep.settings]
+        self._all = [fits for each in self._fits.values() for fits in each]
 
-    def run(self, records: Path, compiler: runtime.Compiler) -> list[Result]:
-        """Computes the episodes that `records` lacks. A result may be a failure."""
-        order = [method.name for method in self._plan.sweep.methods]
-        return sorted(self._run(records, compiler), key=lambda result: order.index(result.method))
+    @property
+    def problems(self) -> list[str]:
+        return [f"{fits.title} cannot run: {fits.error}" for fits in self._all if fits.error]
 
-    def _run(self, records: Path, compiler: runtime.Compiler) -> Iterator[Result]:
+    @property
+    def runnable(self) -> bool:
+        return any(not fits.error for fits in self._all)
+
+    @property
+    def identity(self) -> str:
+        """The same in all processes that would compute the same thing."""
+        programs = [fits.runner and fits.runner.key for fits in self._all]
+        inputs = self._inputs.row_keys, self._inputs.block_keys
+        return runtime.digest(
+            programs, *inputs, self._plan.sweep.count, self._plan.sweep.seed
+        ).hex()
+
+    def compute(self, compiler: runtime.Compiler) -> None:
+        """Computes this process's share of the episodes that have no record."""
         sweep = self._plan.sweep
         cost = sum(
             direct_cost(sweep.count, s.ways * s.shots, s.ways * s.queries) for s in sweep.settings
         )
-        for learner, runners in self._runners.items():
-            methods = [method for method in sweep.methods if method.learner == learner]
+        for learner, each in self._fits.items():
             supply = Supply(learner, self._inputs.table, cost, compiler)
-            for setting, runner in runners.items():
-                key = runtime.digest(runner.key, self._inputs.block_keys)
-                title = f"{', '.join(method.name for method in methods)} at {setting}"
-                with (
-                    RowStore(records / f"v{RECORDS_VERSION}" / key.hex()) as store,
-                    tqdm(
-                        desc=title, total=sweep.count, unit="episode", delay=1, leave=False
-                    ) as bar,
-                ):
-                    rows = self._record(setting, runner, supply, compiler, store, bar)
-                for method in methods:
-                    yield from self._results(method, setting, rows.astype(np.float64))
+            for fits in (fits for fits in each if not fits.error):
+                try:
+                    self._record(fits, supply, compiler)
+                except (InputError, OSError):  # The other cells would meet these too.
+                    raise
+                except Exception as error:
+                    fits.fail(error)
+        everywhere = cluster.gather([fits.error for fits in self._all])
+        for fits, *errors in zip(self._all, *everywhere, strict=True):
+            fits.error = max(errors)
 
-    def _trace(self, method: Method, setting: Setting) -> Runner:
+    def results(self) -> list[Result]:
+        """Reads what `compute` recorded, in the order of the methods. Some may be failures."""
+        found = {}
+        for fits in self._all:
+            rows = None if fits.error else self._store(fits).read(fits.keys).astype(np.float64)
+            for method in fits.methods:
+                found[method, fits.setting] = list(self._results(method, fits, rows))
+        sweep = self._plan.sweep
+        return [r for m in sweep.methods for setting in sweep.settings for r in found[m, setting]]
+
+    def _trace(self, methods: list[Method], setting: Setting) -> _Fits:
+        fits, first = _Fits(methods, setting), methods[0]
         example = setting.sample(self._plan.dataset.sizes, 0, range(1))
+        name = first.name if first.built_in else ""
         try:
-            return Runner(method.learner, self._inputs.table.widths, setting.ways, example)
+            fits.runner = Runner(
+                first.learner, self._inputs.table.widths, setting.ways, example, name
+            )
+        except OSError:
+            raise
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise InputError(
-                f"Method {method.name} cannot run at {setting}: {type(error).__name__}: {error} "
-                f"({place.filename}, line {place.lineno})"
-            ) from error
+            fits.fail(error)
+        return fits
 
-    def _record(
-        self,
-        setting: Setting,
-        runner: Runner,
-        supply: Supply,
-        compiler: runtime.Compiler,
-        store: RowStore,
-        bar: tqdm,
-    ) -> Float[np.ndarray, "episode column"]:
-        """Returns the runner's outcomes, with each episode's seconds as a last column."""
-        all_keys: list[bytes] = []
+    def _store(self, fits: _Fits) -> RowStore:
+        assert fits.runner
+        return RowStore(
+            self._records / runtime.digest(fits.runner.key, self._inputs.block_keys).hex()
+        )
+
+    def _record(self, fits: _Fits, supply: Supply, compiler: runtime.Compiler) -> None:
+        """Stores the runner's outcomes, with each episode's seconds as a last column."""
+        assert fits.runner
+        count = len(cluster.share(range(self._plan.sweep.count)))
         before = time.perf_counter() - compiler.seconds
-        for page in self._plan.episodes(setting):
-            keys = self._episode_keys(page)
-            all_keys += keys
-            todo = np.flatnonzero(store.lacks(keys))
-            bar.update(len(keys) - len(todo))
-            for rows in runner.outcomes(page.take(todo), supply, compiler, self._plan.sweep.count):
-                now = time.perf_counter() - compiler.seconds
-                seconds = np.full(len(rows), (now - before) / len(rows), np.float32)
-                store.add([keys[i] for i in todo[: len(rows)]], np.column_stack([rows, seconds]))
-                before, todo = now, todo[len(rows) :]
-                bar.update(len(rows))
-        return store.read(all_keys)
+        with (
+            self._store(fits) as store,
+            tqdm(desc=fits.title, total=count, unit="episode", delay=1, leave=False) as bar,
+        ):
+            for page in self._plan.episodes(fits.setting):
+                keys = self._episode_keys(page)
+                numbers = len(fits.keys) + np.arange(len(keys))
+                fits.keys += keys
+                own = numbers % cluster.size() == cluster.index()
+                todo = np.flatnonzero(own & store.lacks(keys))
+                bar.update(own.sum() - len(todo))
+                for rows in fits.runner.outcomes(page.take(todo), supply, compiler, count):
+                    now = time.perf_counter() - compiler.seconds
+                    seconds = np.full(len(rows), max(now - before, 0) / len(rows), np.float32)
+                    store.add(
+                        [keys[i] for i in todo[: len(rows)]], np.column_stack([rows, seconds])
+                    )
+                    before, todo = max(now, before), todo[len(rows) :]
+                    bar.update(len(rows))
 
     def _episode_keys(self, page: Episodes) -> list[bytes]:
         content = self._inputs.row_keys
@@ -105,26 +153,46 @@ class Cells:
         packed = np.hstack([np.ascontiguousarray(field).view(np.uint8) for field in page])
         return [hashlib.sha256(row).digest()[:16] for row in packed]
 
-    def _results(self, method: Method, setting: Setting, rows: np.ndarray) -> Iterator[Result]:
+    def _results(self, method: Method, fits: _Fits, rows: np.ndarray | None) -> Iterator[Result]:
         blocks, learner = tuple(self._inputs.table.widths), method.learner
         if method.ensemble:
-            columns = {blocks: len(blocks) + list(ENSEMBLES).index(method.ensemble)}
+            columns = {(method.name, blocks): len(blocks) + list(ENSEMBLES).index(method.ensemble)}
         elif learner.per_block:
-            columns = {(name,): column for column, name in enumerate(blocks)}
+            columns = {(method.name, (name,)): column for column, name in enumerate(blocks)}
         else:
-            columns = {blocks: 0}
-        selection = dict(zip(blocks, rows[:, 1:-1].T, strict=True)) if learner.selection else {}
-        for extractors, column in columns.items():
+            names = learner.variants or [method.name]
+            columns = {(name, blocks): column for column, name in enumerate(names)}
+        chosen = learner.selection and rows is not None
+        selection = (
+            self._by_block(rows[:, len(columns) : -1]) if chosen and rows is not None else {}
+        )
+        dataset, setting = self._plan.dataset, fits.setting
+        for (name, extractors), column in columns.items():
             yield Result(
-                self._plan.dataset.name,
-                method.name,
+                dataset.name,
+                name,
                 extractors,
                 setting.ways,
                 setting.shots,
                 setting.queries,
-                accuracies=100 * rows[:, column],
-                selection=selection,
-                seconds=float(rows[:, -1].sum()),
+                np.full(self._plan.sweep.count, np.nan) if rows is None else 100 * rows[:, column],
+                selection,
+                seconds=0 if rows is None else float(rows[:, -1].sum()),
                 transductive=learner.transductive,
-                subset=self._plan.dataset.subset,
+                subset=dataset.subset,
+                classes=len(dataset.classes),
+                images=int(dataset.sizes.sum()),
+                draw=self._plan.draw,
+                head_settings=method.head_settings,
+                error=fits.error,
             )
+
+    def _by_block(self, selection: np.ndarray) -> dict[str, np.ndarray]:
+        widths = self._inputs.table.widths
+        per_feature = selection.shape[1] != len(widths)
+        parts = (
+            np.hsplit(selection, np.cumsum(list(widths.values()))[:-1])
+            if per_feature
+            else selection.T
+        )
+        return dict(zip(widths, parts, strict=True))

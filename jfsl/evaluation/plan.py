@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from jfsl import runtime
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.errors import InputError
@@ -53,14 +54,23 @@ class Sweep:
         found = (find_method(method) for method in methods)
         return cls(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(settings)), count, seed)
 
+    @classmethod
+    def from_config(cls, config: Any, methods: Sequence[Any]) -> "Sweep":
+        e = config.episodes
+        return cls.of(methods, e.ways, e.shots, e.queries, e.count, config.seed)
+
 
 class Plan:
     """A sweep on one dataset. Only `examples`, those that some episode uses, are ever read."""
 
     def __init__(self, sweep: Sweep, dataset: Dataset) -> None:
-        self.sweep, self.dataset = sweep, dataset
-        for setting in sweep.settings:
-            setting.check(dataset)
+        settings = tuple(setting.within(dataset) for setting in sweep.settings)
+        self.sweep, self.dataset = dataclasses.replace(sweep, settings=settings), dataset
+
+    @functools.cached_property
+    def draw(self) -> str:
+        """Equal for plans whose episodes are the same at each setting, and so can be paired."""
+        return runtime.digest(list(self.dataset.classes), self.dataset.sizes, self.sweep.seed).hex()
 
     @functools.cached_property
     def used(self) -> Int[np.ndarray, " example"]:

@@ -1,9 +1,12 @@
 """The result of one cell of a sweep."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+
+Tables = dict[str, list[dict[str, Any]]]  # A study's findings: rows, under their file's name.
 
 
 def half_interval(values: Float[np.ndarray, " episode"]) -> float:
@@ -21,6 +24,8 @@ class Result:
         selection: Each episode's weight per extractor (SUR's λ), if the method has one.
         seconds: The time that the episodes took, without start-up and compilation. Methods that
             share fits each show the whole time.
+        classes, images: The size of the dataset.
+        draw: Equal for results whose episodes are the same at equal settings.
     """
 
     dataset: str
@@ -34,6 +39,12 @@ class Result:
     seconds: float
     transductive: bool = False
     subset: str = ""
+    classes: int = 0
+    images: int = 0
+    draw: str = ""
+    head_settings: str = ""
+    error: str = ""
+    run: str = ""  # Set only where several runs disagree.
 
     @property
     def episodes(self) -> int:
@@ -53,8 +64,14 @@ class Result:
         return f"{self.method} ({blocks}) on {self.dataset} at {self.ways}-way {self.shots}-shot"
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        return self.cell, self.queries, self.subset, self.draw, self.head_settings
+
+    @property
     def failure(self) -> str:
         """Why this result cannot be reported, or nothing."""
+        if self.error:
+            return f"{self.cell} failed: {self.error}"
         bad = np.flatnonzero(np.isnan(self.accuracies))
         if not len(bad):
             return ""

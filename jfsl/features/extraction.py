@@ -4,18 +4,18 @@ import contextlib
 import functools
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jfsl import runtime
-from jfsl.data import images
-from jfsl.data.images import ImageSource, UnreadableImage, View
+from jfsl import cluster, runtime
+from jfsl.data import examples
+from jfsl.data.examples import ImageSource
+from jfsl.data.images import UnreadableImage, View
 from jfsl.errors import InputError
-from jfsl.features.identity import content_key, identify
+from jfsl.features.identity import identify
 from jfsl.features.network import Network, batch_size
 
 
@@ -40,26 +40,36 @@ def features_of(
 
 
 def identify_all(sources: Sequence[ImageSource]) -> list[bytes]:
-    """Returns the images' keys, or refuses with every image that cannot be read."""
-    keys = identify(sources)
-    _refuse_unreadable(sources, keys)
-    return [key for key in keys if isinstance(key, bytes)]
+    """Returns the images' keys, or refuses with every image that cannot be read.
+
+    Here and in `embed_all`, each process of a cluster takes its share.
+    """
+    outcomes = identify(cluster.share(sources))
+    _refuse_unreadable(sources, outcomes)
+    own = [key.hex() for key in outcomes if isinstance(key, bytes)]
+    return [bytes.fromhex(key) for key in cluster.gather_shares(own)]
 
 
 def embed_all(
     networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
 ) -> Extraction:
     """Like `embed`, but refuses once it has finished if any image could not be decoded."""
-    done = embed(networks, sources, keys)
-    _refuse_unreadable(sources, [done.failures.get(key) for key in keys])
-    return done
+    done = embed(networks, cluster.share(sources), cluster.share(keys))
+    _refuse_unreadable(sources, [done.failures.get(key) for key in cluster.share(keys)])
+    counts, seconds = zip(*cluster.gather(done[:2]), strict=True)
+    for network in networks:
+        network.store.refresh()
+    return Extraction(sum(counts), max(seconds), {})
 
 
-def _refuse_unreadable(sources: Sequence[ImageSource], outcomes: Sequence[object]) -> None:
+def _refuse_unreadable(sources: Sequence[ImageSource], own: Sequence[object]) -> None:
+    causes = cluster.gather_shares(
+        [str(o) if isinstance(o, UnreadableImage) else None for o in own]
+    )
     lines = [
-        f"\n  {images.describe(source, index)}: {outcome}"
-        for index, (source, outcome) in enumerate(zip(sources, outcomes, strict=True))
-        if isinstance(outcome, UnreadableImage)
+        f"\n  {examples.describe(sources[index], index)}: {cause}"
+        for index, cause in enumerate(causes)
+        if cause is not None
     ]
     if lines:
         raise InputError(f"Cannot read {len(lines):,} image(s). Replace or remove:{''.join(lines)}")
@@ -116,14 +126,14 @@ def _embed_batch(
             decoded.append(job)
         except (UnreadableImage, OSError) as error:
             failed[job.key] = UnreadableImage(str(error))
-    on_device = {view: jax.device_put(batch) for view, batch in pixels.items()}
+    on_device = {view: runtime.scatter(batch) for view, batch in pixels.items()}
     outputs = {index: networks[index](on_device[networks[index].view]) for index in indices}
     return decoded, failed, jax.device_get(outputs)
 
 
 def _pictures(job: _Job, views: set[View]) -> dict[View, np.ndarray]:
-    source = job.source.read_bytes() if isinstance(job.source, Path) else job.source
-    if isinstance(source, bytes) and content_key(source) != job.key:
+    content = examples.load(job.source)
+    if not examples.in_memory(job.source) and examples.content_key(job.source, content) != job.key:
         raise UnreadableImage("the file changed during the run")
-    decode = functools.cache(functools.partial(images.decode, source))
+    decode = functools.cache(functools.partial(examples.decode, job.source, content))
     return {view: view(decode(view.least_side)) for view in views}

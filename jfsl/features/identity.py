@@ -2,77 +2,91 @@
 
 import collections
 import contextlib
-import hashlib
 import os
 import sqlite3
-import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-import numpy as np
+from tqdm.auto import tqdm
 
 from jfsl import runtime
-from jfsl.data import images
-from jfsl.data.images import ImageSource, UnreadableImage
+from jfsl.data import examples, images
+from jfsl.data.examples import ImageSource
+from jfsl.data.images import UnreadableImage
 from jfsl.errors import some
 from jfsl.storage import cache_dir
 
-# A file could change again within the same tick of its clock, which on FAT lasts two seconds.
-_SETTLED_NANOSECONDS = 2 * 10**9
 _FILES_PER_TRANSACTION = 512
+Outcome = bytes | UnreadableImage
 
 
-def identify(sources: Sequence[ImageSource]) -> list[bytes | UnreadableImage]:
+def identify(sources: Sequence[ImageSource]) -> list[Outcome]:
     """Returns each image's content key, or why it cannot be read."""
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    keys: list[bytes | UnreadableImage] = []
-    with contextlib.closing(sqlite3.connect(cache_dir() / "files.sqlite", timeout=60)) as memory:
-        memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, stamp, key)")
+    keys: list[Outcome] = []
+    with (
+        _memory() as memory,
+        tqdm(desc="Checking", total=len(sources), unit="image", delay=2, leave=False) as bar,
+    ):
         for start in range(0, len(sources), _FILES_PER_TRANSACTION):
-            learned: list[tuple[bytes, str, bytes]] = []
-            for source in sources[start : start + _FILES_PER_TRANSACTION]:
-                try:
-                    keys.append(_key(source, memory, learned))
-                except UnreadableImage as error:
-                    keys.append(UnreadableImage(str(error)))  # Its traceback holds the whole file.
-                except OSError as error:
-                    keys.append(UnreadableImage(error.strerror))
-            with memory:
-                memory.executemany("REPLACE INTO files VALUES (?, ?, ?)", learned)
+            keys += _identify_page(sources[start : start + _FILES_PER_TRANSACTION], memory)
+            bar.update(len(keys) - start)
     return keys
 
 
-def _key(
-    source: ImageSource, memory: sqlite3.Connection, learned: list[tuple[bytes, str, bytes]]
-) -> bytes:
-    if not isinstance(source, Path):
-        return runtime.digest(np.asarray(images.decode(source)))
-    path, status = os.fsencode(source.absolute()), source.stat()
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-    query = "SELECT key FROM files WHERE path = ? AND stamp = ?"
-    if known := memory.execute(query, (path, stamp)).fetchone():
-        return bytes(known[0])
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
-    if status.st_size > images.MAX_FILE_BYTES:
-        raise UnreadableImage(f"the file is past the limit of {images.MAX_FILE_BYTES:,} bytes")
-    data = source.read_bytes()
-    images.check(data)
-    key = content_key(data)
-    if settled:
-        learned.append((path, stamp, key))
-    return key
+@contextlib.contextmanager
+def _memory() -> Iterator[sqlite3.Connection]:
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    file = cache_dir() / "files.sqlite"
+    try:
+        with contextlib.closing(sqlite3.connect(file, timeout=60)) as memory:
+            memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, stamp, key)")
+            yield memory
+    except sqlite3.DatabaseError as error:
+        raise OSError(f"Cannot use {file}: {error}. Is its disk full?") from error
 
 
-def content_key(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+def _identify_page(sources: Sequence[ImageSource], memory: sqlite3.Connection) -> list[Outcome]:
+    versions, query = [], "SELECT key FROM files WHERE path = ? AND stamp = ?"
+    for source in sources:
+        try:
+            place, stamp = examples.version(source)
+        except OSError:  # Reading it will say why.
+            place, stamp = "", ""
+        versions.append((os.fsencode(place), stamp))
+    keys = [(memory.execute(query, version).fetchone() or [None])[0] for version in versions]
+    new = [index for index, key in enumerate(keys) if key is None]
+    readers = runtime.readers(b"://" in versions[0][0])
+    for index, key in zip(
+        new, runtime.in_threads(lambda i: _read(sources[i]), new, readers), strict=True
+    ):
+        keys[index] = key
+    learned = [
+        (*versions[i], keys[i]) for i in new if versions[i][1] and isinstance(keys[i], bytes)
+    ]
+    with memory:
+        memory.executemany("REPLACE INTO files VALUES (?, ?, ?)", learned)
+    return keys
+
+
+def _read(source: ImageSource) -> Outcome:
+    try:
+        content = examples.load(source)
+        if isinstance(content, bytes):
+            images.check(content)
+        return examples.content_key(source, content)
+    except UnreadableImage as error:
+        return UnreadableImage(str(error))  # Its traceback holds the whole file.
+    except OSError as error:
+        return UnreadableImage(error.strerror or repr(error))
 
 
 def describe_copies(keys: Sequence[bytes], sources: Sequence[ImageSource]) -> str:
     """Reports identical images, which let a query be its own example."""
+    repeated = {key for key, count in collections.Counter(keys).items() if count > 1}
     groups = collections.defaultdict(list)
     for index, (key, source) in enumerate(zip(keys, sources, strict=True)):
-        groups[key].append(images.describe(source, index))
-    copies = [" = ".join(group[:3]) for group in groups.values() if len(group) > 1]
-    if not copies:
+        if key in repeated:
+            groups[key].append(examples.describe(source, index))
+    if not groups:
         return ""
-    return f"{len(keys) - len(groups):,} image(s) are identical copies of others: {some(copies, 3)}"
+    copies = some((" = ".join(group[:3]) for group in groups.values()), 3)
+    return f"{len(keys) - len(set(keys)):,} image(s) are identical copies of others: {copies}"

@@ -44,9 +44,10 @@ class Learner:
             `[image, dim]`, and "products" its inner products with the support images,
             `[image, support]`. "blocks" and "block_products" are tuples of those, one per block.
         transform: Applied to each block's rows beforehand, once per image.
-        selection: `(params, state) -> [block]`, how much each block counts.
+        selection: `(params, state) -> [block]`, how much each block (or else each feature) counts.
         transductive: Whether a query's scores depend on the other queries.
         per_block: Whether the scores are `[block, query, way]`. See `ensembles.per_block`.
+        variants: If given, the scores are `[variant, query, way]`, with a result under each name.
     """
 
     fit: Callable[..., Any]
@@ -57,6 +58,7 @@ class Learner:
     selection: Callable[..., Float[Array, " block"]] | None = None
     transductive: bool = False
     per_block: bool = False
+    variants: tuple[str, ...] = ()
 
     @property
     def takes_products(self) -> bool:

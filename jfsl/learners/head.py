@@ -1,7 +1,7 @@
 """The library paper's head (Chowdhury et al. 2021): tanh(x·W₁ + b₁)·W₂ + b₂, fitted by Adam.
 
 The loss is the support set's mean cross-entropy plus γ·(‖W₁‖ + ‖W₂‖), with Frobenius norms that
-are not squared.
+are not squared. With no hidden units the head is x·W + b, and the penalty γ·‖W‖.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
-from jfsl.learners.published import HeadParams, published_params
+from jfsl.learners.settings import HeadParams, head_params
 
 
 class Head(NamedTuple):
@@ -24,46 +24,74 @@ class Head(NamedTuple):
     def __call__(self, x: Float[Array, "image dim"]) -> Scores:
         return jnp.tanh(x @ self.w1 + self.b1) @ self.w2 + self.b2
 
+    def norms(self) -> Array:
+        return jnp.linalg.norm(self.w1) + jnp.linalg.norm(self.w2)
 
-def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> Head:
+
+class LinearHead(NamedTuple):
+    w: Float[Array, "dim way"]
+    b: Float[Array, " way"]
+
+    def __call__(self, x: Float[Array, "image dim"]) -> Scores:
+        return x @ self.w + self.b
+
+    def norms(self) -> Array:
+        return jnp.linalg.norm(self.w)
+
+
+AnyHead = Head | LinearHead
+
+
+def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> AnyHead:
     """PyTorch's default: every weight and bias from U(±1/√fan_in)."""
-    shapes = ((dim, hidden), (hidden,), (mask.ways, hidden + 1))
+    inputs = hidden or dim
+    shapes = ((dim, hidden), (hidden,), (mask.ways, inputs + 1))
     w1, b1, per_class = (
         jax.random.uniform(own, shape, minval=-1, maxval=1)
         for own, shape in zip(jax.random.split(key, 3), shapes, strict=True)
     )
     # The nth real class gets the nth row, and padding gets zeros, so padding changes nothing.
-    output = per_class[mask.classes.cumsum() - 1].T * mask.classes / hidden**0.5
+    output = per_class[mask.classes.cumsum() - 1].T * mask.classes / inputs**0.5
+    if not hidden:
+        return LinearHead(output[:-1], output[-1])
     return Head(w1 / dim**0.5, b1 / dim**0.5, output[:-1], output[-1])
 
 
-def train(
-    params: HeadParams, head: Head, support: Float[Array, "support dim"], labels: Labels, mask: Mask
-) -> tuple[Head, Float[Array, " step"]]:
-    """Takes full-batch Adam steps. Also returns the loss before each."""
+def descend(
+    params: HeadParams, head: AnyHead, moments: Any, support: Array, labels: Labels, mask: Mask
+) -> tuple[tuple[AnyHead, Any], Float[Array, " step"]]:
+    """Takes full-batch Adam steps, from rest if `moments` is None. Also gives each step's loss."""
     adam = optax.adam(params.lr)
 
-    def loss(head: Head) -> Array:
-        penalty = jnp.linalg.norm(head.w1) + jnp.linalg.norm(head.w2)
+    def loss(head: AnyHead) -> Array:
+        penalty = head.norms()
         return cross_entropy(head(support), labels, mask) + params.gamma * penalty
 
-    def step(carry: tuple[Head, Any], _: None) -> tuple[tuple[Any, Any], Array]:
+    def step(carry: tuple[AnyHead, Any], _: None) -> tuple[tuple[Any, Any], Array]:
         head, moments = carry
         value, gradient = jax.value_and_grad(loss)(head)
         updates, moments = adam.update(gradient, moments)
         return (optax.apply_updates(head, updates), moments), value
 
-    (head, _), losses = jax.lax.scan(step, (head, adam.init(head)), length=params.steps)
+    return jax.lax.scan(step, (head, moments or adam.init(head)), length=params.steps)
+
+
+def train(
+    params: HeadParams, head: AnyHead, support: Array, labels: Labels, mask: Mask
+) -> tuple[AnyHead, Float[Array, " step"]]:
+    (head, _), losses = descend(params, head, None, support, labels, mask)
     return head, losses
 
 
-def fit(params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask) -> Head:
+def fit(
+    params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
+) -> AnyHead:
     head = initial_head(key, support.shape[1], params.hidden, mask)
     return train(params, head, support, labels, mask)[0]
 
 
-def score(params: HeadParams, head: Head, queries: Float[Array, "query dim"]) -> Scores:
+def score(params: HeadParams, head: AnyHead, queries: Float[Array, "query dim"]) -> Scores:
     return head(queries)
 
 
-LEARNER = Learner(fit, score, published_params)
+LEARNER = Learner(fit, score, head_params)

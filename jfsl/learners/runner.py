@@ -1,4 +1,4 @@
-"""Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the device."""
+"""Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the devices."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from jfsl.data.episodes import Episodes
 from jfsl.learners.base import Learner, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.supply import Supply, from_blocks
+from jfsl.memo import remembered
 
 MAX_CHUNK = 1024
 _CPU_CACHE_BYTES = 8 * 2**20
@@ -24,18 +25,32 @@ class Runner:
     """A learner on episodes of one shape.
 
     Each episode gives one row of `outcomes`: an accuracy per result, which is NaN if any score was
-    not finite, and then the learner's selection if it has one. A learner has one result, or one
-    per block followed by one per ensemble.
+    not finite, and then the learner's selection if it has one. A learner has one result, one per
+    variant, or one per block followed by one per ensemble.
+
+    A learner of ours has a `name`, under which what tracing it revealed is remembered.
     """
 
     def __init__(
-        self, learner: Learner, widths: Mapping[str, int], ways: int, example: Episodes
+        self,
+        learner: Learner,
+        widths: Mapping[str, int],
+        ways: int,
+        example: Episodes,
+        name: str = "",
     ) -> None:
-        self._learner, self._blocks = learner, len(widths)
+        self._learner, self._widths = learner, widths
         self._params = learner.params(Task(ways, tuple(widths)))
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
-        blocks = tuple(jax.ShapeDtypeStruct((self._images, w), np.float32) for w in widths.values())
+        causes = (name, self._params, widths, [field.shape for field in episode])
+        facts = remembered(lambda: self._trace(episode), *causes, runtime.settings())
+        self.key, self._in_turn, self._bytes = bytes.fromhex(facts[0]), facts[1], facts[2]
+        self._solve_all = runtime.spread(self._solve)
+
+    def _trace(self, episode: Episodes) -> tuple[str, bool, int]:
+        learner, shape = self._learner, jax.ShapeDtypeStruct
+        blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
 
         def from_features(blocks: Any, episode: Any) -> tuple[Array, Any]:
             blocks = tuple(learner.transform(block) for block in blocks)
@@ -45,32 +60,33 @@ class Runner:
 
         # The program itself identifies the learner, so any edit that matters changes the key.
         lowered = runtime.lower(from_features, blocks, episode)
-        self.key = runtime.digest(lowered)
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
         # Two at once can take every thread and hang, so such learners take episodes in turn.
-        self._in_turn = "@lapack_" in lowered.as_text()
-        held = jax.tree.leaves(lowered.out_info[1])
-        self._bytes = sum(array.size * array.dtype.itemsize for array in held)
+        in_turn = "@lapack_" in lowered.as_text()
+        held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
+        return runtime.digest(lowered).hex(), in_turn, int(held)
 
     def outcomes(
         self, episodes: Episodes, supply: Supply, compiler: runtime.Compiler, most: int
     ) -> Iterator[Float[np.ndarray, "episode column"]]:
-        """Yields the episodes' rows in order, `most` or fewer at a time."""
-        size, workers = self._layout(supply, most)
+        """Yields the episodes' rows in order, about `most` or fewer at a time."""
+        devices = jax.local_device_count()
+        size, workers = self._layout(supply, most // devices)
         done, count = 0, len(episodes.seeds)
         if count:
             supply.load()
 
         def run(start: int) -> np.ndarray:
             # The last chunk repeats an episode, so that one program serves all of them.
-            chunk = episodes.take(np.arange(start, start + size).clip(max=count - 1))
+            chunk = episodes.take(np.arange(start, start + size * devices).clip(max=count - 1))
             inputs = supply(chunk.support, chunk.queries)
-            return np.asarray(compiler(self._solve, *inputs, chunk))[: count - start]
+            return np.asarray(compiler(self._solve_all, *inputs, chunk))[: count - start]
 
         while done < count:
             try:
                 with runtime.single_threaded_blas():
-                    for rows in runtime.in_threads(run, range(done, count, size), workers):
+                    starts = range(done, count, size * devices)
+                    for rows in runtime.in_threads(run, starts, workers):
                         done += len(rows)
                         yield rows
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
@@ -79,15 +95,15 @@ class Runner:
                 size, workers = max(size // 2, 1), 1
 
     def _layout(self, supply: Supply, most: int) -> tuple[int, int]:
-        """How many episodes a chunk holds, and how many chunks run at once."""
+        """How many episodes a chunk holds on each device, and how many chunks run at once."""
         each = self._bytes + supply.bytes_per_episode(self._images)
         fitting = max(runtime.memory_budget() // each, 1)
         if runtime.on_cpu():
             # Small chunks stay in the cache, and each keeps about one core busy.
-            workers = min(runtime.cores(), fitting)
+            workers = min(max(runtime.cores() // jax.local_device_count(), 1), fitting)
             size = min(_CPU_CACHE_BYTES // each, fitting // workers, most // workers)
         else:
-            # The host prepares one chunk while the device runs another.
+            # The host prepares one chunk while the devices run another.
             workers = min(2, fitting)
             size = min(fitting // workers, most)
         # Powers of two let other runs reuse the compiled program.
@@ -108,7 +124,8 @@ class Runner:
     def _judge(self, state: Any, queries: Any, episode: Any) -> Array:
         learner, real = self._learner, episode.query_mask
         scores = learner.score(self._params, state, queries)
-        expected = (*[self._blocks] * learner.per_block, len(real), len(episode.class_mask))
+        several = len(self._widths) if learner.per_block else len(learner.variants)
+        expected = (*[several] * bool(several), len(real), len(episode.class_mask))
         if scores.shape != expected:
             raise ValueError(f"score returned shape {scores.shape}, not {expected}")
         scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)

@@ -27,7 +27,7 @@ from jfsl.learners.base import (
 )
 from jfsl.learners.head import Head
 from jfsl.learners.least_squares import positive_inverse
-from jfsl.learners.published import published_params
+from jfsl.learners.settings import PUBLISHED, Settings, head_params
 
 Gram = Float[Array, "support support"]
 
@@ -51,9 +51,11 @@ class TiedHead(NamedTuple):
         return hidden @ self.head.w2 + self.head.b2
 
 
-def params_for(task: Task, block: str = "library") -> SpanParams:
-    paper = published_params(task, block)
-    return SpanParams(paper.hidden, paper.gamma)
+def params_for(task: Task, block: str = "library", settings: Settings = PUBLISHED) -> SpanParams:
+    exact = head_params(task, block, settings)
+    if not exact.hidden:
+        raise ValueError(f"the settings give {block} a linear head, which only the exact head has")
+    return SpanParams(exact.hidden, exact.gamma)
 
 
 def fit(params: SpanParams, key: PRNGKeyArray, gram: Gram, labels: Labels, mask: Mask) -> TiedHead:

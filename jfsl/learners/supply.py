@@ -36,6 +36,11 @@ def from_blocks(learner: Learner, blocks: Blocks, support: Rows, queries: Rows) 
     return learner.present(own, own), learner.present(others, own)
 
 
+def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[Any, Any]:
+    own, others = (tuple(map(learner.transform, blocks)) for blocks in (support, queries))
+    return learner.present(own, own), learner.present(others, own)
+
+
 def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -> tuple[Any, Any]:
     # The matrices are symmetric, and reading along the few support rows stays in the cache.
     products = [
@@ -65,7 +70,12 @@ class Supply:
         fits = 4 * table.rows * sum(table.widths.values()) < runtime.memory_budget()
         self._resident = self._use_grams or fits
         self._held: Blocks = ()
-        self._gather = _batched(_from_grams if self._use_grams else from_blocks, learner)
+        if self._resident:
+            route = _from_grams if self._use_grams else from_blocks
+            batched = jax.vmap(functools.partial(route, learner), in_axes=(None, 0, 0))
+            self._gather = runtime.spread(batched, shared=1)
+        else:
+            self._gather = runtime.spread(jax.vmap(functools.partial(_from_rows, learner)))
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
@@ -75,26 +85,27 @@ class Supply:
         """Puts on the device what stays there, unless that has been done."""
         if self._held or not self._resident:
             return
-        held = self._read(np.arange(self._table.rows))
+        held: Any = map(self._read_whole, self._table.widths)
         if self._use_grams:
             held = (self._compiler(_gram, block) for block in held)
             if self._learner.input == "products":
                 held = [functools.reduce(self._add, held)]
-        self._held = jax.block_until_ready(tuple(held))
+        self._held = jax.block_until_ready(runtime.replicate(tuple(held)))
 
     def __call__(self, support: np.ndarray, queries: np.ndarray) -> tuple[Any, Any]:
-        held = self._held
-        if not self._resident:
-            rows = np.hstack([support, queries])
-            held = tuple(self._read(rows.ravel()))
-            places = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-            support, queries = np.hsplit(places, [support.shape[1]])
-        return self._compiler(self._gather, held, support, queries)
+        if self._resident:
+            return self._compiler(self._gather, self._held, support, queries)
+        return self._compiler(self._gather, self._read(support), self._read(queries))
 
-    def _read(self, rows: np.ndarray) -> Any:
-        for name in self._table.widths:
-            block = self._table.read(name, rows)
-            yield self._compiler(self._learner.transform, block).block_until_ready()
+    def _read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        read = self._table.read
+        return tuple(
+            read(name, rows.ravel()).reshape(*rows.shape, -1) for name in self._table.widths
+        )
+
+    def _read_whole(self, name: str) -> Array:
+        block = self._table.read(name, np.arange(self._table.rows))
+        return self._compiler(self._learner.transform, block).block_until_ready()
 
     def _add(self, total: Array, gram: Array) -> Array:
         return self._compiler(jnp.add, total, gram).block_until_ready()
@@ -102,8 +113,3 @@ class Supply:
 
 def _gram(block: Array) -> Array:
     return block @ block.T
-
-
-@functools.lru_cache(maxsize=64)
-def _batched(gather: Callable[..., Any], learner: Learner) -> Callable[..., Any]:
-    return jax.vmap(functools.partial(gather, learner), in_axes=(None, 0, 0))

@@ -2,8 +2,10 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,14 @@ from jaxtyping import Array, UInt8
 
 from jfsl import plugins
 from jfsl.data.images import View
-from jfsl.errors import InputError, unknown
+from jfsl.errors import InputError, all_of, unknown
+from jfsl.models import weights
 from jfsl.models.bit import BiT
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.densenet import DenseNet
 from jfsl.models.dinov2 import DINOv2
 from jfsl.models.layers import Features, Maps
 from jfsl.models.resnet import ResNet
-from jfsl.models.weights import find_checkpoint
 
 ILSVRC = "ILSVRC-2012"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -127,31 +129,42 @@ def as_choices(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def load_extractors(choices: Any) -> Iterator[Extractor]:
-    """Loads one or several: `NAME`, `NAME=WEIGHTS`, `package.module:name`, or an object.
-
-    They come one at a time, so that a caller can let go of each one's weights on the host.
-    """
-    choices = as_choices(choices)
-    names = extractor_names(choices)
-    problems = []
-    for name, choice in zip(names, choices, strict=True):
-        try:
-            yield _load(name, choice)
-        except InputError as error:
-            problems.append(str(error))
-    if problems:
-        raise InputError("\n".join(problems))
+def check_available(choices: Sequence[Any]) -> None:
+    """Refuses within seconds, naming all weights that are neither here nor on the hub."""
+    extractor_names(choices)
+    sources = [source for choice in choices if (source := _weights_source(choice))]
+    with ThreadPoolExecutor(len(PRETRAINED)) as pool:
+        all_of([pool.submit(weights.check_available, *source).result for source in sources])
 
 
-def _load(name: str, choice: Any) -> Extractor:
-    if not isinstance(choice, str):
-        return _adopt(name, choice)
-    if name not in PRETRAINED:
-        return _adopt(name, plugins.resolve(choice))
-    entry = PRETRAINED[name]
-    weights = find_checkpoint(name, entry.repository, choice.partition("=")[2])
-    return Extractor(name, entry.build(weights), View(), entry.mean, entry.std, weights.close())
+def with_weights_from(folder: Path, choices: Sequence[Any]) -> list[Any]:
+    """Points built-in extractors to their weights in the folder, where it has them."""
+
+    def pointed(choice: Any) -> Any:
+        file = isinstance(choice, str) and choice in PRETRAINED and weights.search(folder, choice)
+        return f"{choice}={file}" if file else choice
+
+    return [pointed(choice) for choice in choices]
+
+
+def weights_file(choice: Any) -> Path | None:
+    """A built-in extractor's weights, if they need no download."""
+    source = _weights_source(choice)
+    return weights.locate(*source) if source else None
+
+
+def load_extractor(choice: Any) -> Extractor:
+    """Loads `NAME`, `NAME=WEIGHTS`, `package.module:name`, or an object."""
+    name, source = extractor_name(choice), _weights_source(choice)
+    if not source:
+        return _adopt(name, plugins.resolve(choice) if isinstance(choice, str) else choice)
+    entry, tensors = PRETRAINED[name], weights.find_checkpoint(*source)
+    return Extractor(name, entry.build(tensors), View(), entry.mean, entry.std, tensors.close())
+
+
+def _weights_source(choice: Any) -> tuple[str, str, str] | None:
+    name, _, location = choice.partition("=") if isinstance(choice, str) else ("", "", "")
+    return (name, PRETRAINED[name].repository, location) if name in PRETRAINED else None
 
 
 def _adopt(name: str, backbone: Any) -> Extractor:
@@ -169,6 +182,8 @@ def _adopt(name: str, backbone: Any) -> Extractor:
 
 
 def _needs_no_arguments(candidate: Any) -> bool:
-    if not (inspect.isfunction(candidate) or inspect.isclass(candidate)):
+    if inspect.isclass(candidate):  # NNX's metaclass hides the constructor's signature.
+        candidate = partial(candidate.__init__, None)
+    elif not inspect.isfunction(candidate):
         return False
     return all(p.default is not p.empty for p in inspect.signature(candidate).parameters.values())

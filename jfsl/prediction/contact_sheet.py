@@ -15,7 +15,7 @@ from jfsl.data import images
 from jfsl.data.folders import THUMBNAILS_MARK
 from jfsl.errors import InputError
 from jfsl.prediction.labelling import Prediction
-from jfsl.storage import atomic_write
+from jfsl.storage import as_path, atomic_write
 
 _SIDE = 160
 # A browser neither lays out nor fetches what is folded away, so any number of photos opens.
@@ -70,7 +70,7 @@ def _thumbnail(folder: Path, photo: Prediction) -> None:
     if not target.exists():
         # A photo that has changed since it was labelled keeps its caption.
         with contextlib.suppress(images.UnreadableImage, FileNotFoundError):
-            image = images.decode(Path(photo.path).read_bytes(), _SIDE)
+            image = images.decode(as_path(photo.path).read_bytes(), _SIDE)
             image.thumbnail((_SIDE, _SIDE))
             with atomic_write(target, durable=False) as file:
                 image.save(file, "JPEG", quality=80)

@@ -1,13 +1,13 @@
 """The extractors that a classifier sees photos through."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jfsl.errors import InputError
-from jfsl.features.network import Network
-from jfsl.models.extractors import PRETRAINED, as_choices, extractor_name, load_extractors
+from jfsl.features.network import Network, load_networks
+from jfsl.models.extractors import PRETRAINED, as_choices, extractor_name
+from jfsl.storage import as_path
 
 VIEWS = ("whole", "crop")
 
@@ -24,16 +24,14 @@ class ExtractorRecord(NamedTuple):
 def load(choices: Any, view: str) -> tuple[list[Network], tuple[ExtractorRecord, ...]]:
     if view not in VIEWS:
         raise InputError(f"The view is one of {', '.join(VIEWS)}, not {view!r}.")
-    networks, records = [], []
-    for choice, extractor in zip(as_choices(choices), load_extractors(choices), strict=True):
-        if view == "whole":
-            whole = dataclasses.replace(extractor.view, resize=None)
-            extractor = dataclasses.replace(extractor, view=whole)
-        networks.append(Network(extractor))
-        built_in = isinstance(choice, str) and extractor.name in PRETRAINED
+    networks, records = load_networks(choices), []
+    if view == "whole":
+        networks = [network.seeing_whole() for network in networks]
+    for choice, network in zip(as_choices(choices), networks, strict=True):
+        built_in = isinstance(choice, str) and network.name in PRETRAINED
         path = choice.partition("=")[2] if built_in else ""
-        path = path and str(Path(path).expanduser().absolute())
-        records.append(ExtractorRecord(extractor.name, networks[-1].weights_id, path, built_in))
+        path = path and str(as_path(path).absolute())
+        records.append(ExtractorRecord(network.name, network.weights_id, path, built_in))
     return networks, tuple(records)
 
 

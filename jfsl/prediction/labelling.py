@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfsl.data.images import ImageSource
+from jfsl.data.examples import ImageSource
 from jfsl.errors import InputError
 from jfsl.features.extraction import embed
 from jfsl.features.identity import identify

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jfsl.data.images import ImageSource
+from jfsl.data.examples import ImageSource
 from jfsl.data.stored import as_blocks, as_labels
 from jfsl.errors import InputError, some
 from jfsl.features.extraction import embed_all, identify_all

@@ -29,7 +29,7 @@ def save(model: Model, path: Path) -> None:
     header = {
         "version": FORMAT_VERSION,
         "method": method.name,
-        "built_in_method": METHODS.get(method.name) == method,
+        "built_in_method": method.built_in,
         "widths": model.solver.widths,
         "classes": classes,
         "class_dtype": model.classes.dtype.str,

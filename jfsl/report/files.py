@@ -3,43 +3,51 @@
 import datetime
 import io
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jfsl.evaluation.results import Result, half_interval
+from jfsl import storage
+from jfsl.evaluation.results import Result, Tables, half_interval
 from jfsl.models.extractors import beyond_ilsvrc
+from jfsl.report import page, stored
 from jfsl.report.spreadsheet import write_rows
-from jfsl.storage import atomic_write
+from jfsl.report.tables import STUDY_TITLES
 
 RESULTS_VERSION = 1
-_FILES = ("results.csv", "selection.csv", "block_weights.csv", "config.json")
+_SHEETS = ("results", "selection", "block_weights", "search", *STUDY_TITLES)
 
 
-def write_results(workdir: Path, results: Sequence[Result], run: Mapping[str, Any]) -> Path | None:
+def write_results(
+    workdir: Path, results: Sequence[Result], tables: Tables, run: Mapping[str, Any]
+) -> Path | None:
     """Writes the files. If that replaces other results, returns the folder where they are kept."""
-    texts = {
-        "results.csv": _csv([_row(result) for result in results]),
-        "selection.csv": _csv(list(_selection([r for r in results if r.method == "sur"]))),
-        "block_weights.csv": _csv(list(_selection([r for r in results if r.method != "sur"]))),
-        "config.json": json.dumps({"format": RESULTS_VERSION, **run}, indent=2, default=repr)
-        + "\n",
+    whole, present = stored.to_bytes(results, tables), set(storage.listed(workdir))
+    sound = [result for result in results if not result.failure]
+    sheets = {
+        "results": [_row(result) for result in sound],
+        "selection": list(_selection([r for r in sound if r.method == "sur"])),
+        "block_weights": list(_selection([r for r in sound if r.method != "sur"])),
+        **tables,
     }
-    contents = {name: text.encode(errors="replace") for name, text in texts.items()}
-    current, kept = workdir / "results.csv", None
-    if current.exists() and current.read_bytes() != contents["results.csv"]:
+    texts = {f"{name}.csv": _csv(rows) for name, rows in sheets.items() if rows}
+    texts["config.json"] = json.dumps({"format": RESULTS_VERSION, **run}, indent=2, default=repr)
+    unchanged = stored.FILE in present and (workdir / stored.FILE).read_bytes() == whole
+    pages = {f"report{suffix}" for suffix in (".html", ".md", ".tex")}
+    if not (unchanged and pages <= present):
+        texts |= {f"report{suffix}": text for suffix, text in page.render(results, tables).items()}
+
+    ours = {stored.FILE, "config.json", *pages, *(f"{name}.csv" for name in _SHEETS)} & present
+    kept = None
+    if ours and not unchanged:
         kept = workdir / "earlier" / datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
-        kept.mkdir(parents=True)
-        for name in _FILES:
-            if (workdir / name).exists():
-                shutil.copy2(workdir / name, kept)
-    for name, content in contents.items():
-        if content:
-            with atomic_write(workdir / name) as file:
-                file.write(content)
-        else:
-            (workdir / name).unlink(missing_ok=True)
+        for name in ours:
+            storage.copy_file(workdir / name, kept / name)
+        for name in sorted(ours - texts.keys()):
+            (workdir / name).unlink()
+    for name, text in texts.items():
+        storage.write_bytes(workdir / name, text.encode(errors="replace"))
+    storage.write_bytes(workdir / stored.FILE, whole)  # Last, so that it vouches for the others.
     return kept
 
 
@@ -62,6 +70,7 @@ def _row(result: Result) -> dict[str, object]:
         "seconds": f"{result.seconds:.4f}",
         "transductive": result.transductive,
         "subset": result.subset,
+        "head_settings": result.head_settings,
         "beyond_ilsvrc": beyond_ilsvrc(result.extractors),
     }
 
@@ -75,6 +84,5 @@ def _selection(results: Sequence[Result]) -> Iterator[dict[str, object]]:
 
 def _csv(rows: Sequence[Mapping[str, object]]) -> str:
     text = io.StringIO()
-    if rows:
-        write_rows(text, [list(rows[0]), *(list(row.values()) for row in rows)])
+    write_rows(text, [list(rows[0]), *(list(row.values()) for row in rows)])
     return text.getvalue()

@@ -6,8 +6,9 @@ import rich.box
 from rich.console import Console
 from rich.table import Table
 
-from jfsl.evaluation.results import Result
+from jfsl.evaluation.results import Result, Tables
 from jfsl.models.extractors import beyond_ilsvrc
+from jfsl.report import tables
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> None:
@@ -27,23 +28,21 @@ def print_pretraining(extractors: Sequence[str]) -> None:
 
 
 def print_results(results: Sequence[Result]) -> None:
-    for dataset in dict.fromkeys(result.dataset for result in results):
-        own = [result for result in results if result.dataset == dataset]
-        blocks = list(dict.fromkeys(name for result in own for name in result.extractors))
-        settings = sorted({(result.ways, result.shots) for result in own})
-        rows: dict[tuple[str, str], dict[tuple[int, int], str]] = {}
-        for result in own:
-            method = f"{result.method} (transductive)" if result.transductive else result.method
-            everything = len(result.extractors) == len(blocks) > 1
-            used = f"all {len(blocks)}" if everything else "+".join(result.extractors)
-            row = rows.setdefault((method, used), {})
-            figure = "failed" if result.failure else f"{result.accuracy:.2f} ± {result.ci95:.2f}"
-            row[result.ways, result.shots] = figure
-        title = f"{dataset} ({own[0].subset})" if own[0].subset else dataset
-        print(f"\n{title}: accuracy in percent over {own[0].episodes:,} episodes, ± 95% interval")
-        print(f"Extractors: {', '.join(blocks)}")
-        print_pretraining(blocks)
-        header = ["method", "extractors", *(f"{n}-way {k}-shot" for n, k in settings)]
-        print_table(
-            header, ([*name, *(row.get(s, "") for s in settings)] for name, row in rows.items()), 2
-        )
+    names = tables.Names(results)
+    for dataset, own in tables.grouped(results, names.dataset).items():
+        columns = {
+            setting: {(names.method(r), names.extractors(r)): tables.accuracy(r) for r in cells}
+            for setting, cells in tables.by_setting(own)
+        }
+        rows = tables.grouped(own, lambda r: (names.method(r), names.extractors(r)))
+        print(f"\n{dataset}: accuracy in percent over {tables.episodes(own)}, ± 95% interval")
+        figures = ([*row, *(column.get(row, "") for column in columns.values())] for row in rows)
+        print_table(["method", "extractors", *columns], figures, words=2)
+    for line in names.legend:
+        print(line)
+
+
+def print_study(studies: Tables) -> None:
+    for table in tables.study_tables(studies):
+        print(f"\n{table.title}")
+        print_table(table.header, table.rows, table.words)

@@ -1,0 +1,125 @@
+"""Several processes that share one sweep. Until `join` is called there is one, and no socket."""
+
+import contextlib
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+# Collectives would time out while a host is still working. The key-value store has no public name.
+from jax._src.distributed import global_state
+
+from jfsl.errors import InputError
+
+Item = TypeVar("Item")
+HEARTBEAT_SECONDS = 20
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_rounds = itertools.count()
+_joined = False  # A cluster that the caller started is the caller's own.
+
+
+class _FailedElsewhere(InputError):
+    """Another process has stopped, and has said why."""
+
+
+def join(coordinator: str, processes: int, process: int) -> None:
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdigit() and 0 < int(port) < 2**16):
+        raise InputError(f"--coordinator takes HOST:PORT, not '{coordinator}'.")
+    if not 0 <= process < processes:
+        raise InputError(f"--process_id must be 0 to {processes - 1}, not {process}.")
+    # Left alone, the coordinator would listen on every interface.
+    bind = coordinator if host in _LOOPBACK else None
+    _initialise(
+        coordinator_address=coordinator,
+        num_processes=processes,
+        process_id=process,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=bind,
+    )
+
+
+def detect() -> None:
+    """Joins the other tasks of a Slurm job, or the other hosts of a TPU pod."""
+    # JAX would give a Slurm task one GPU, even if it is the only task on its node.
+    alone = os.environ.get("SLURM_NTASKS", "") == os.environ.get("SLURM_STEP_NUM_NODES")
+    try:
+        _initialise(local_device_ids=[] if alone else None)
+    except ValueError as error:
+        raise InputError(
+            "--distributed found neither a Slurm step (use srun) nor a TPU pod. Elsewhere, give "
+            "--coordinator, --num_processes and --process_id."
+        ) from error
+
+
+def _initialise(**options: Any) -> None:
+    global _joined
+    # The first would swallow SIGTERM. The second opens a port that independent episodes never use.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    jax.distributed.initialize(
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
+        **options,
+    )
+    _joined = True
+    jax.devices()  # Every process must take part in this, even one that then fails.
+
+
+def index() -> int:
+    return global_state.process_id if _joined else 0
+
+
+def size() -> int:
+    return global_state.num_processes if _joined else 1
+
+
+def share(items: Sequence[Item]) -> Sequence[Item]:
+    """This process's part of work that all of them list alike."""
+    return items[index() :: size()]
+
+
+def gather(value: Any = None) -> list[Any]:
+    """Waits for every process to get this far, and returns the JSON value that each gave."""
+    replies = _exchange({"value": value})
+    for process, reply in enumerate(replies):
+        if "error" in reply:
+            raise _FailedElsewhere(f"Process {process} stopped: {reply['error']}")
+    return [reply["value"] for reply in replies]
+
+
+def gather_shares(own: Sequence[Any]) -> list[Any]:
+    """Puts together again what `share` split."""
+    shares = gather(own)
+    return [shares[i % size()][i // size()] for i in range(sum(map(len, shares)))]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """An error in one process stops the others too, with its message."""
+    try:
+        yield
+    except _FailedElsewhere:
+        raise
+    except Exception as error:
+        _exchange({"error": str(error)})
+        raise
+    gather()
+
+
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+    if size() == 1:
+        return [message]
+    client: Any = global_state.client
+    folder = f"jfsl/{next(_rounds)}/"
+    client.key_value_set(f"{folder}message/{index()}", json.dumps(message))
+    client.key_value_set(f"{folder}arrived/{index()}", "yes")
+    # Polling leaves Ctrl-C working. If a process has died, its missing heartbeat ends the others.
+    while len(client.key_value_dir_get(f"{folder}arrived/")) < size():
+        time.sleep(0.1)
+    replies = dict(client.key_value_dir_get(f"{folder}message/"))
+    return [json.loads(replies[f"{folder}message/{process}"]) for process in range(size())]

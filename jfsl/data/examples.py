@@ -1,0 +1,93 @@
+"""What an example can be: a file, a part of one, or an image in memory."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jfsl import runtime, storage
+from jfsl.data import images
+from jfsl.data.images import UnreadableImage
+
+MAX_FILE_BYTES = 2_000_000_000
+Content = bytes | Image.Image | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Container:
+    """A file of many images: an array, an archive or records."""
+
+    name: str
+    stamp: str  # See `storage.stamp`.
+    read: Callable[[Any], Content]
+
+    @classmethod
+    def of(cls, file: Path, read: Callable[[Any], Content]) -> "Container":
+        return cls(str(file.absolute()), storage.stamp(file), read)
+
+
+@dataclasses.dataclass(slots=True)
+class Member:
+    container: Container
+    place: Any
+
+    def __str__(self) -> str:
+        return f"{self.container.name}[{self.place}]"
+
+
+@dataclasses.dataclass(slots=True)
+class Crop:
+    file: Path
+    box: tuple[int | None, ...]  # Left, top, right and bottom, as the bounds of slices.
+
+    def __str__(self) -> str:
+        return f"{self.file.absolute()}{self.box}"
+
+
+ImageSource = Path | Member | Crop | Image.Image | np.ndarray
+
+
+def in_memory(source: ImageSource) -> bool:
+    return isinstance(source, Image.Image | np.ndarray)
+
+
+def describe(source: ImageSource, index: int) -> str:
+    return f"image {index}" if in_memory(source) else str(source)
+
+
+def version(source: Any) -> tuple[str, str]:
+    """Where an image lies, and a stamp that changes with it. Neither needs it to be read."""
+    if in_memory(source):
+        return "", ""
+    if isinstance(source, Member):
+        return str(source), source.container.stamp
+    if isinstance(source, Crop):
+        return str(source), storage.stamp(source.file)
+    return str(source.absolute()), storage.stamp(source)
+
+
+def load(source: Any) -> Content:
+    if isinstance(source, Member):
+        return source.container.read(source.place)
+    if in_memory(source):
+        return source
+    file = source.file if isinstance(source, Crop) else source
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise UnreadableImage(f"the file is past the limit of {MAX_FILE_BYTES:,} bytes")
+    return file.read_bytes()
+
+
+def content_key(source: ImageSource, content: Content) -> bytes:
+    whole = content if isinstance(content, bytes) else np.asarray(images.decode(content))
+    key = runtime.digest(whole)
+    return runtime.digest(key, source.box) if isinstance(source, Crop) else key
+
+
+def decode(source: ImageSource, content: Content, least_side: int | None) -> Image.Image:
+    if not isinstance(source, Crop):
+        return images.decode(content, least_side)
+    left, top, right, bottom = source.box
+    return images.decode(np.asarray(images.decode(content))[top:bottom, left:right])

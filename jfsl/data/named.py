@@ -1,0 +1,132 @@
+"""Opens the catalogue's datasets, whole or as `NAME:SPLIT`."""
+
+import contextlib
+import dataclasses
+import pickle
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jfsl import storage
+from jfsl.data import layouts, splits, stored
+from jfsl.data.catalogue import DATASETS
+from jfsl.data.dataset import Dataset
+from jfsl.data.downloads import UNFINISHED_MARK
+from jfsl.data.folders import read_folder
+from jfsl.errors import InputError, unknown
+
+_DAMAGED = (OSError, ValueError, LookupError, TypeError, EOFError)
+_UNPACKING = (pickle.UnpicklingError, tarfile.TarError, zlib.error)
+
+
+def data_folder(data_dir: str) -> Path:
+    return storage.as_path(data_dir) if data_dir else storage.cache_dir() / "data"
+
+
+def is_present(name: str, data_dir: Path) -> bool:
+    """mini-ImageNet also counts as present when ILSVRC is."""
+    return is_filled(data_dir / name) or (
+        name == "mini_imagenet" and is_filled(data_dir / "ilsvrc")
+    )
+
+
+def is_filled(folder: Path) -> bool:
+    names = storage.listed(folder)
+    return any(not name.startswith(".") for name in names) and UNFINISHED_MARK not in names
+
+
+def remedy(name: str, data_dir: Path) -> str:
+    manual = DATASETS[name].manual.format(folder=data_dir / name)
+    return manual or f"Download it with: jfsl data {name} --data_dir={data_dir}"
+
+
+def open_named(source: str, data_dir: Path) -> Dataset:
+    name, _, split = source.partition(":")
+    split = {"val": "valid", "validation": "valid"}.get(split, split)
+    if split and split not in splits.SPLITS:
+        raise unknown("split", split, splits.SPLITS)
+    if not is_present(name, data_dir):
+        raise InputError(f"Dataset '{name}' is not in {data_dir / name}. {remedy(name, data_dir)}")
+    with _explained(name, data_dir / name):
+        dataset = (
+            _within_ilsvrc(data_dir) if _is_cut(name, data_dir) else read(name, data_dir / name)
+        )
+        if split:
+            dataset = _split(dataset, name, split, data_dir)
+    entry = DATASETS[name]
+    size = (len(dataset.classes), dataset.sizes.sum())
+    remarks = [dataset.layout] if dataset.layout else []
+    if not split and size != (entry.classes, entry.images):
+        remarks.append(f"a whole copy has {entry.classes:,} classes and {entry.images:,} images")
+    protocol = {"whole": entry.whole, "most_per_class": entry.most_per_class}
+    return dataclasses.replace(dataset, name=source, layout="; ".join(remarks), **protocol)  # type: ignore[arg-type]
+
+
+def read(name: str, folder: Path) -> Dataset:
+    if marker := _marker(name, folder):
+        with _explained(name, folder):
+            return _grouped(name, DATASETS[name].read(marker))
+    features = stored.authors_root(folder)
+    return stored.read_authors_layout(features) if features else read_folder(folder)
+
+
+def _marker(name: str, folder: Path) -> Path | None:
+    found = (path for pattern in DATASETS[name].markers for path in sorted(folder.glob(pattern)))
+    return next(found, None)
+
+
+def _is_cut(name: str, data_dir: Path) -> bool:
+    """Whether mini-ImageNet has no images of its own."""
+    own = [n for n in storage.listed(data_dir / name) if n[0] != "." and not n.endswith(".csv")]
+    return name == "mini_imagenet" and not own
+
+
+def _within_ilsvrc(data_dir: Path) -> Dataset:
+    whole = open_named("ilsvrc", data_dir).classes
+    indices = _split_files("mini_imagenet", data_dir)
+    return _grouped("mini_imagenet", layouts.mini_imagenet_within(whole, indices))
+
+
+def _split_files(name: str, data_dir: Path) -> list[Path]:
+    own = [data_dir / name / file.name for file in splits.FILES[name]]
+    return own if all(file.exists() for file in own) else splits.split_files(name, data_dir)
+
+
+def _split(dataset: Dataset, name: str, split: str, data_dir: Path) -> Dataset:
+    classes, marker = dict(dataset.classes), _marker(name, data_dir / name)
+    if (
+        name == "omniglot"
+        and marker
+        and (held_out := marker.with_name("images_evaluation")).exists()
+    ):
+        classes |= read_folder(held_out).classes
+    if name == "fc100" and marker:
+        published = splits.fc100_splits(marker)
+    elif name in splits.FILES:
+        published = splits.read_splits(name, _split_files(name, data_dir))
+    else:
+        reason = "only in CIFAR's own files" if name == "fc100" else "nowhere"
+        raise InputError(f"A split of the classes of {name} is published {reason}.")
+    kept = splits.classes_in(published, split, classes, name)
+    return dataclasses.replace(dataset, classes={label: classes[label] for label in kept})
+
+
+def _grouped(name: str, listing: layouts.Listing) -> Dataset:
+    classes: dict[str, dict[str, Any]] = {}
+    for label, member, example in listing:
+        classes.setdefault(label, {})[member] = example
+    return Dataset(name, {label: dict(sorted(classes[label].items())) for label in sorted(classes)})
+
+
+@contextlib.contextmanager
+def _explained(name: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (*_DAMAGED, *_UNPACKING) as error:
+        raise InputError(
+            f"{folder} is not a whole copy of {name}: {type(error).__name__}: {error}"
+        ) from error

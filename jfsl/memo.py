@@ -1,0 +1,40 @@
+"""Remembers facts that are slow to work out, until jfsl or a library under it changes."""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jfsl import storage
+
+_PACKAGES = ("jfsl", "jax", "jaxlib", "flax", "optax", "numpy", "pillow")
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    return {"python": platform.python_version(), **found}
+
+
+def remembered(compute: Callable[[], Any], *causes: object) -> Any:
+    """The JSON value of `compute()`, which only the causes and our own code may decide.
+
+    An empty cause is one that is not known, and then nothing is remembered.
+    """
+    if "" in causes:
+        return compute()
+    name = hashlib.sha256(ascii((causes, _code())).encode()).hexdigest()[:32]
+    file = storage.cache_dir() / "facts" / f"{name}.json"
+    if not file.exists():
+        storage.write_bytes(file, json.dumps(compute()).encode())
+    return json.loads(file.read_bytes())
+
+
+@functools.cache
+def _code() -> str:
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    return f"{hashlib.sha256(sources).hexdigest()} {versions()}"

@@ -1,0 +1,133 @@
+"""Turns a config into jobs, and checks them without reading an image or a weight."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from jfsl.config import sweeps_of
+from jfsl.data.catalogue import DATASETS
+from jfsl.data.dataset import Dataset
+from jfsl.data.named import data_folder
+from jfsl.data.sources import open_dataset
+from jfsl.data.stored import choose_blocks
+from jfsl.errors import InputError, all_of, unknown
+from jfsl.evaluation import importance, search
+from jfsl.evaluation.plan import Plan, Sweep
+from jfsl.learners.methods import head_methods
+from jfsl.learners.settings import read_settings
+from jfsl.models import extractors
+from jfsl.report.terminal import print_table
+from jfsl.storage import as_path
+
+STUDIES: dict[str, Any] = {"search": search, "importance": importance}
+
+
+class Job(NamedTuple):
+    plan: Plan
+    extractors: tuple[Any, ...]  # For stored features, the names of blocks.
+
+
+def weights_folder(config: ConfigDict) -> Path:
+    return data_folder(config.data_dir) / "weights"
+
+
+def image_extractors(config: ConfigDict) -> list[Any]:
+    chosen = config.extractors or config.default_extractors
+    return extractors.with_weights_from(weights_folder(config), chosen)
+
+
+def plan_jobs(whole: ConfigDict) -> list[Job]:
+    """One job per sweep and dataset. One message lists every missing dataset and weight."""
+    configs = sweeps_of(whole)
+    for config in configs:
+        _check_fields(config, whole.study)
+    datasets = _open_all(configs)
+    names = collections.Counter(dataset.name for dataset in datasets.values())
+    attempts = []
+    for config in configs:
+        for source in dict.fromkeys(map(str, config.datasets)):
+            dataset = datasets[source, config.data_dir]
+            if names[dataset.name] > 1:
+                dataset = dataclasses.replace(dataset, name=source)
+            dataset = dataset.cut(config.seed, config.max_classes, config.max_per_class)
+            attempts.append(functools.partial(_jobs, config, dataset))
+    return [job for jobs in all_of(attempts) for job in jobs]
+
+
+def print_plan(jobs: Sequence[Job]) -> None:
+    def rows() -> Iterator[tuple[object, ...]]:
+        for plan, chosen in jobs:
+            names = chosen if plan.dataset.blocks else extractors.extractor_names(chosen)
+            for method in plan.sweep.methods:
+                for s in plan.sweep.settings:
+                    cell = (plan.dataset.name, method.name, "+".join(names), s.ways, s.shots)
+                    yield *cell, s.queries, plan.sweep.count, f"{len(plan.used):,}"
+
+    header = ("dataset", "method", "extractors", "ways", "shots", "queries", "episodes", "images")
+    print_table(header, rows(), words=3)
+
+
+def _check_fields(config: ConfigDict, study: str) -> None:
+    if config.study != study:
+        raise InputError("A study is set for a whole config, not for one of its cells.")
+    if study and study not in STUDIES:
+        raise unknown("study", study, STUDIES)
+    Sweep.from_config(config, config.methods)
+    if not config.datasets:
+        raise InputError("Give at least one dataset.")
+    if min(config.max_classes, config.max_per_class) < 0:
+        raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
+
+
+def _open_all(configs: Sequence[ConfigDict]) -> dict[tuple[str, str], Dataset]:
+    opened: dict[tuple[str, str], Dataset] = {}
+
+    def open_one(place: tuple[str, str]) -> None:
+        opened[place] = open_dataset(*place)
+
+    def has_images(source: str, data_dir: str) -> bool:
+        dataset = opened.get((source, data_dir))
+        return not dataset.blocks if dataset else source.partition(":")[0] in DATASETS
+
+    def check_weights(config: ConfigDict) -> None:
+        if any(has_images(str(source), config.data_dir) for source in config.datasets):
+            extractors.check_available(image_extractors(config))
+
+    places = {(str(source), c.data_dir): None for c in configs for source in c.datasets}
+    checks = [functools.partial(check_weights, config) for config in configs]
+    all_of([*(functools.partial(open_one, place) for place in places), *checks])
+    return opened
+
+
+def _jobs(config: ConfigDict, dataset: Dataset) -> list[Job]:
+    chosen = (
+        choose_blocks(dataset, config.extractors) if dataset.blocks else image_extractors(config)
+    )
+    if config.study:
+        sweeps = STUDIES[config.study].sweeps(config, dataset, chosen)
+    else:
+        sweeps = [(Sweep.from_config(config, _methods(config, dataset)), chosen)]
+    return [Job(Plan(sweep, dataset), tuple(blocks)) for sweep, blocks in sweeps]
+
+
+def _methods(config: ConfigDict, dataset: Dataset) -> list[Any]:
+    if not config.head_settings:
+        return list(config.methods)
+    file = as_path(config.head_settings)
+    settings, searched_on = read_settings(file / "head_settings.csv" if file.is_dir() else file)
+    name, _, split = dataset.name.partition(":")
+    for other_name, _, other_split in (other.partition(":") for other in searched_on):
+        if name == other_name and (split == other_split or not (split and other_split)):
+            raise InputError(
+                f"{file} was searched on {name}, so testing on {dataset.name} would flatter it. "
+                "Test on another dataset or another split."
+            )
+    own = head_methods(settings, config.head_settings)
+    return [
+        own.get(method, method) if isinstance(method, str) else method for method in config.methods
+    ]

@@ -1,0 +1,73 @@
+"""The figures of Chowdhury et al. 2021, from tables 2 to 7 of their supplement.
+
+Of the single extractors they print only the best and the worst. Two of their cells name a
+DenseNet152, which does not exist, and so match no result.
+"""
+
+import csv
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from jfsl.data.catalogue import DATASETS
+from jfsl.evaluation.results import Result
+from jfsl.models.extractors import LIBRARY
+
+CREDIT = "Paper: Chowdhury, Jiang, Chaudhuri and Jermaine, ICCV 2021, supplement."
+MARKS = {
+    "†": "Our data or number of queries differs from the paper's.",
+    "‡": "Our extractors differ from the paper's nine.",
+    "§": "Our solver or settings differ from the paper's head.",
+}
+
+
+class _Cell(NamedTuple):
+    method: str
+    extractor: str
+    dataset: str
+    ways: int
+    shots: int
+
+
+@functools.cache
+def _figures() -> dict[_Cell, str]:
+    rows = csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines())
+    return {
+        _Cell(r["method"], r["extractor"], r["dataset"], int(r["ways"]), int(r["shots"])): (
+            f"{r['accuracy']} ± {r['ci95']}" if r["ci95"] else r["accuracy"]
+        )
+        for r in rows
+    }
+
+
+def figure(result: Result) -> str:
+    """What the paper prints for this cell, with marks for what we did otherwise."""
+    method = result.method.removesuffix("_span")
+    extractor = result.extractors[0] if method == "single" else "library"
+    found = _figures().get(_Cell(method, extractor, _dataset(result), result.ways, result.shots))
+    if not found:
+        return ""
+    other_extractors = method != "single" and sorted(result.extractors) != sorted(LIBRARY)
+    other_solver = method != result.method or bool(result.head_settings)
+    return f"{found} {_data_mark(result)}{'‡' * other_extractors}{'§' * other_solver}".strip()
+
+
+def baselines(result: Result) -> dict[str, str]:
+    """The paper's figures for other methods, on this result's dataset and setting."""
+    return {
+        cell.method: f"{found} {_data_mark(result)}".strip()
+        for cell, found in _figures().items()
+        if cell[1:] == ("", _dataset(result), result.ways, result.shots)
+    }
+
+
+def _dataset(result: Result) -> str:
+    name = result.dataset.removeprefix("tfds:").partition(":")[0].lower()
+    return next((known for known, entry in DATASETS.items() if name in entry.aliases), name)
+
+
+def _data_mark(result: Result) -> str:
+    entry = DATASETS[_dataset(result)]
+    queries = entry.most_per_class - result.shots if entry.most_per_class else 15
+    same = (result.classes, result.images, result.queries) == (entry.classes, entry.images, queries)
+    return "" if same else "†"
