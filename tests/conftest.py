@@ -5,14 +5,16 @@ import sys
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
 from PIL import Image
 
 import jfsl
-from jfsl import main, runtime
+from jfsl import main, runtime, storage
 from jfsl.features import network
+from jfsl.learners import runner
 from jfsl.models.extractors import load_extractor
 
 TESTS = Path(__file__).parent
@@ -99,22 +101,18 @@ def clusters(classes=8, count=20, widths=(24, 40), signal=0.5, seed=0):
 
 
 def read_csv(path):
-    with Path(path).open(encoding="utf-8", newline="") as file:
+    with storage.as_path(path).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
-def sweep_arguments(dataset, workdir, **fields):
+def sweep_arguments(dataset, workdir, config="library_40way", **fields):
     small = {"episodes.ways": 3, "episodes.shots": 1, "episodes.queries": 3, "episodes.count": 20}
     if Path(dataset).suffix != ".npz":
         small["extractors"] = "own:small"
-    fields = small | {"methods": "ncc"} | {k.replace("__", "."): v for k, v in fields.items()}
-    flags = [f"--config.{field}={value}" for field, value in fields.items()]
-    return [
-        "--config=library_40way",
-        f"--workdir={workdir}",
-        f"--config.datasets={dataset}",
-        *flags,
-    ]
+    small |= {"datasets": dataset, "methods": "ncc"}
+    fields = small | {name.replace("__", "."): value for name, value in fields.items()}
+    flags = [f"--config.{field}={value}" for field, value in fields.items() if value is not None]
+    return [f"--config={config}", f"--workdir={workdir}", *flags]
 
 
 @pytest.fixture
@@ -149,18 +147,32 @@ def embedded(monkeypatch):
     return seen
 
 
-def start_python(*arguments, cwd=None, **environment):
-    """A new process that imports this checkout, and shares the tests' compiled programs."""
-    import jax
+@pytest.fixture
+def computed(monkeypatch):
+    """Counts the episodes that are really run."""
+    counts, outcomes = [], runner.Runner.outcomes
 
-    paths = os.pathsep.join(map(str, (TESTS.parent, TESTS, cwd or TESTS)))
-    programs = {
+    def spy(self, episodes, *rest):
+        counts.append(len(episodes.seeds))
+        return outcomes(self, episodes, *rest)
+
+    monkeypatch.setattr(runner.Runner, "outcomes", spy)
+    return counts
+
+
+def child_environment(cwd=None):
+    """Lets a new process import this checkout, and share the tests' compiled programs."""
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, (TESTS.parent, TESTS, cwd or TESTS))),
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def start_python(*arguments, cwd=None, **environment):
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | programs | environment,
+        env=os.environ | child_environment(cwd) | environment,
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -169,9 +181,10 @@ def start_python(*arguments, cwd=None, **environment):
 
 
 def finish(process, status=0):
+    """Returns the output. A status of None stands for any failure."""
     try:
         output = process.communicate(timeout=240)[0]
     finally:
         process.kill()
-    assert process.returncode == status, output
+    assert process.returncode if status is None else process.returncode == status, output
     return output

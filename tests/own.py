@@ -32,3 +32,12 @@ def score(params, means, queries):
 
 nearest_mean = jfsl.Learner(fit, score)
 diverges = jfsl.Learner(fit, lambda params, means, queries: score(params, means, queries) / 0)
+mistyped = jfsl.Learner(fit, lambda params, means, queries: queries.transposed)
+
+
+def crash(params, means, queries):
+    scores = score(params, means, queries)
+    return jax.pure_callback(lambda _: 1 / 0, scores, scores, vmap_method="sequential")
+
+
+crashes = jfsl.Learner(fit, crash)

@@ -19,25 +19,11 @@ from conftest import (
     sweep_arguments,
 )
 
-from jfsl import experiment
+from jfsl import experiment, main, storage
 from jfsl.config import load_config, sweeps_of
 from jfsl.data.sources import open_dataset
-from jfsl.learners import runner
 from jfsl.learners.methods import METHODS
 from jfsl.models.extractors import LIBRARY
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """Counts the episodes that are really run."""
-    counts, outcomes = [], runner.Runner.outcomes
-
-    def spy(self, episodes, *rest):
-        counts.append(len(episodes.seeds))
-        return outcomes(self, episodes, *rest)
-
-    monkeypatch.setattr(runner.Runner, "outcomes", spy)
-    return counts
 
 
 def test_every_method_is_reported_and_ensembles_share_their_fits(photos, sweep, computed):
@@ -134,6 +120,34 @@ def test_scores_that_are_not_finite_fail_only_their_cell(photos, sweep):
     assert [row["method"] for row in read_csv(sweep.workdir / "results.csv")] == ["ncc"]
 
 
+@pytest.mark.parametrize("method", ["own:mistyped", "own:crashes"])
+def test_a_learner_that_raises_fails_only_its_cell(photos, sweep, method):
+    assert f"{method} (own:small) on photos" in sweep(photos, fails=True, methods=f"{method},ncc")
+    assert [row["method"] for row in read_csv(sweep.workdir / "results.csv")] == ["ncc"]
+
+
+def test_a_dry_run_prints_the_cells_and_does_nothing(photos, tmp_path, capsys, embedded):
+    arguments = sweep_arguments(photos, tmp_path / "run", episodes__ways="2,3", methods="ncc,sur")
+    assert main.main([*arguments, "--dry_run"]) == 0
+    assert capsys.readouterr().out.count("own:small") == 4
+    assert not embedded and not (tmp_path / "run").exists()
+
+
+def test_a_finished_sweep_reads_no_image_and_no_weight(photos, sweep, tmp_path, monkeypatch):
+    torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
+    monkeypatch.setattr(storage, "_SETTLED_NANOSECONDS", -(10**9))
+    file = tmp_path / "weights.pth"
+    torch.save(torchvision.models.resnet18().state_dict(), file)
+    first = sweep(photos, extractors=f"resnet18={file}")
+    with monkeypatch.context() as patch:
+        for name in ("data.examples.load", "models.extractors.load_extractor"):
+            patch.setattr(f"jfsl.{name}", lambda *arguments: pytest.fail("it was read"))
+        assert sweep(photos, workdir=sweep.workdir, extractors=f"resnet18={file}") == first
+    torch.save(torchvision.models.resnet18().state_dict(), file)
+    sweep(photos, workdir=sweep.workdir, extractors=f"resnet18={file}")
+    assert "embedded 24 " in sweep.output
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -142,6 +156,7 @@ def test_scores_that_are_not_finite_fail_only_their_cell(photos, sweep):
         ({"extractors": "resnet19"}, "Unknown extractor 'resnet19'"),
         ({"extractors": "own:absent"}, "Cannot import own:absent"),
         ({"methods": "own:small"}, "must be a jfsl.Learner"),
+        ({"methods": "own:mistyped"}, "cannot run: AttributeError"),
         ({"episodes__way": 5}, "Did you mean 'episodes.ways'?"),
         ({"shots": 5}, "'shots' is written 'episodes.shots'"),
         ({"episodes__count": "many"}, "whole number, not 'many'"),
@@ -222,6 +237,8 @@ def test_shipped_configs_load_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paper = load_config("configs/library_40way.py:paper")
     assert (paper.default_extractors, paper.methods) == (LIBRARY, ("library",))
+    for file in (TESTS.parent / "configs").glob("*.py"):
+        assert load_config(file.stem).episodes.count in (50, 600)
     library, bit = sweeps_of(load_config("library_vs_bit", [("seed", "3")]))
     assert (library.methods, bit.methods, bit.seed) == (("library",), ("single",), 3)
 

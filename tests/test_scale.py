@@ -1,0 +1,208 @@
+"""Resuming, several devices and processes, buckets, and tables larger than the memory."""
+
+import errno
+import os
+import random
+import shutil
+import socket
+import time
+import tracemalloc
+import uuid
+
+import numpy as np
+import pytest
+from conftest import (
+    accuracies,
+    clusters,
+    finish,
+    make_folder,
+    read_csv,
+    start_python,
+    sweep_arguments,
+)
+
+from jfsl import runtime, storage
+from jfsl.data import npz
+from jfsl.learners import runner
+
+FIELDS = {"methods": "library_span,ridge,sur", "extractors": "own:small,own:other"}
+# Saves at every chance, and dawdles, so that a kill is likely to fall in the middle of something.
+SLOW = """if True:
+    import sys, time
+    from jfsl import cluster, main, rows
+    from jfsl.learners import runner
+    rows.FLUSH_SECONDS, runner.MAX_CHUNK, cluster.HEARTBEAT_SECONDS = 0, 2, 4
+    add = rows.RowStore.add
+    rows.RowStore.add = lambda *arguments: (time.sleep(0.03), add(*arguments))
+    sys.exit(main.main())
+"""
+
+
+def start_cluster(arguments, tmp_path, program=("-m", "jfsl.main"), extra=((), ()), **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+    return [
+        start_python(
+            *(*program, *arguments, *flags, f"--process_id={index}", *extra[index]),
+            JFSL_CACHE=str(tmp_path / uuid.uuid4().hex),
+            **environment,
+        )
+        for index in range(2)
+    ]
+
+
+def shards(*folders):
+    return sum(1 for folder in folders for _ in folder.rglob("*.keys.npy"))
+
+
+def wait_for_shards(count, process, *folders):
+    while shards(*folders) < count and process.poll() is None:
+        time.sleep(0.005)
+
+
+def test_a_sweep_killed_at_random_moments_ends_as_an_unbroken_one(
+    photos, sweep, tmp_path, computed
+):
+    fields, chance = {"methods": "ncc,sur", "episodes__count": 60}, random.Random(0)
+    folders = tmp_path / "run", storage.cache_dir()
+    for more in (4, 15, 20):
+        process = start_python("-c", SLOW, *sweep_arguments(photos, folders[0], **fields))
+        wait_for_shards(shards(*folders) + more, process, *folders)
+        time.sleep(chance.uniform(0, 0.03))
+        process.kill()
+        finish(process, status=-9)
+    resumed = sweep(photos, workdir=folders[0], **fields)
+    assert 0 < sum(computed) < 80
+    shutil.rmtree(storage.cache_dir())
+    assert accuracies(resumed) == accuracies(sweep(photos, **fields))
+
+
+@pytest.mark.parametrize("writes", [0, 2, 4, 6])
+def test_a_full_disk_gets_a_clear_error_and_spoils_nothing(photos, sweep, monkeypatch, writes):
+    room = iter(range(writes))
+
+    def fsync(descriptor):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        message = sweep(photos, fails=True)
+    assert "No space left on device: '/" in message and "Free some space" in message
+    assert not list(sweep.workdir.rglob("*.partial"))
+    assert accuracies(sweep(photos, workdir=sweep.workdir)) == accuracies(sweep(photos))
+
+
+def test_four_devices_and_two_processes_give_one_devices_results(photos, sweep, tmp_path, computed):
+    four = start_python(
+        *("-m", "jfsl.main", *sweep_arguments(photos, tmp_path / "four", **FIELDS)),
+        JAX_NUM_CPU_DEVICES="4",
+        JFSL_CACHE=str(tmp_path / "cache"),
+    )
+    two = start_cluster(sweep_arguments(photos, tmp_path / "two", **FIELDS), tmp_path)
+    assert ["embedded 24 " in finish(process) for process in (four, *two)] == [True, True, False]
+    expected = accuracies(sweep(photos, **FIELDS))
+    computed.clear()
+    for name, devices in (("four", 4), ("two", 2)):
+        assert accuracies(read_csv(tmp_path / name / "results.csv")) == expected
+        assert (tmp_path / name / "config.json").read_text().count('"cpu"') == devices
+        sweep(photos, workdir=tmp_path / name, **FIELDS)
+    assert not sum(computed)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_the_other_says_so_and_one_resumes(photos, sweep, tmp_path, victim):
+    arguments = sweep_arguments(photos, tmp_path / "run", episodes__count=400)
+    processes = start_cluster(arguments, tmp_path, program=("-c", SLOW))
+    wait_for_shards(4, processes[victim], tmp_path / "run/records")
+    processes[victim].kill()
+    finish(processes[victim], status=-9)
+    assert "another task died" in finish(processes[1 - victim], status=None)
+    resumed = sweep(photos, workdir=tmp_path / "run", episodes__count=400)
+    assert accuracies(resumed) == accuracies(sweep(photos, episodes__count=400))
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--config.datasets=nowhere", "'nowhere' does not exist"),
+        ("--workdir={}/elsewhere", "Process 1 sees another"),
+        ("--config.seed=1", "Process 1 has another config"),
+    ],
+)
+def test_processes_that_disagree_all_stop_with_the_cause(photos, tmp_path, flag, cause):
+    arguments, extra = sweep_arguments(photos, tmp_path / "run"), ((), [flag.format(tmp_path)])
+    for process in start_cluster(arguments, tmp_path, extra=extra):
+        output = finish(process, status=1)
+        assert cause in output and "Traceback" not in output
+
+
+def test_without_the_flags_nothing_is_detected(photos, sweep, monkeypatch):
+    for name, value in {"JOB_ID": "1", "NTASKS": "2", "PROCID": "1", "LOCALID": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr("jax.distributed.initialize", lambda **options: pytest.fail("it joined"))
+    assert sweep(photos)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An S3 bucket on loopback. Returns its URL, and the environment that leads there."""
+    fsspec, s3fs = pytest.importorskip("fsspec"), pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}
+    options |= {"key": "test", "secret": "test"}
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    s3fs.S3FileSystem().mkdir("bucket")
+    yield "s3://bucket", {f"FSSPEC_S3_{key.upper()}": value for key, value in options.items()}
+    server.stop()
+
+
+def upload(folder, url):
+    for file in folder.rglob("*.*"):
+        storage.copy_file(file, storage.as_path(url) / str(file.relative_to(folder)))
+    return url
+
+
+def test_hosts_that_share_only_a_bucket(photos, sweep, bucket, tmp_path, embedded, computed):
+    url, environment = bucket
+    data = upload(photos, f"{url}/photos")
+    list(map(finish, start_cluster(sweep_arguments(data, f"{url}/run"), tmp_path, **environment)))
+    resumed = sweep(data, workdir=storage.as_path(f"{url}/run"), methods="ncc,sur")
+    assert not embedded and computed == [0, 20]
+    assert accuracies(resumed) == accuracies(sweep(photos, methods="ncc,sur"))
+
+
+def test_a_sweep_in_a_bucket_survives_the_loss_of_its_disk(photos, sweep, embedded, computed):
+    url = f"memory://{uuid.uuid4().hex}"
+    data, workdir = upload(photos, f"{url}/photos"), storage.as_path(f"{url}/run")
+    expected = sweep(make_folder(photos, ["private"] * 5), episodes__count=100)
+    first = sweep(data, workdir=workdir)
+    assert (
+        sum(len(np.load(file.open("rb"))) for file in workdir.glob("features/*/*.keys.npy")) == 24
+    )
+    shutil.rmtree(storage.cache_dir())
+    embedded.clear(), computed.clear()
+    assert sweep(data, workdir=workdir, methods="ncc,sur")[0] == first[0] != expected[0]
+    assert not embedded and computed == [0, 20]
+
+    storage.copy_file(photos / "private/0.png", storage.as_path(data) / "ant/0.png")
+    assert accuracies(sweep(data, workdir=workdir)) != accuracies(first)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_table_larger_than_the_budget_is_never_held(tmp_path, sweep, monkeypatch, save):
+    features, labels = clusters(100, 300, widths=(400, 400), signal=0.1)
+    save(tmp_path / "big.npz", labels=labels, **{k: v.round() for k, v in features.items()})
+    fields = {"episodes__count": 1500, "episodes__queries": 9, "methods": "library_span"}
+    expected = accuracies(sweep(tmp_path / "big.npz", **fields))
+    monkeypatch.setattr(npz, "_SMALL_BYTES", 10**6)
+    monkeypatch.setattr(runtime, "memory_budget", lambda: 4 * 10**6)
+    monkeypatch.setattr(runner, "MAX_CHUNK", 16)
+    tracemalloc.start()
+    try:
+        assert accuracies(sweep(tmp_path / "big.npz", **fields)) == expected
+        assert tracemalloc.get_traced_memory()[1] < 30_000 * 800 * 4 / 2
+    finally:
+        tracemalloc.stop()
