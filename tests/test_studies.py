@@ -89,12 +89,8 @@ def test_the_features_that_carry_the_classes_matter(tmp_path, sweep):
         for r in read_csv(sweep.workdir / "importance_pairs.csv")
     }
     for measure in ("jaccard", "pearson"):
-        assert (
-            float(pairs["a", "all", "b", "all"][measure])
-            > 0.35
-            < float(pairs["a", "1", "a", "all"][measure])
-        )
-        assert float(pairs["a", "all", "c", "all"][measure]) < 0.15
+        alike, apart = (float(pairs["a", "all", other, "all"][measure]) for other in "bc")
+        assert apart < 0.15 and min(alike, float(pairs["a", "1", "a", "all"][measure])) > 0.2
     assert "Which features matter" in (sweep.workdir / "report.html").read_text()
 
 

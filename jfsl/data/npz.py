@@ -51,7 +51,7 @@ def _open(file: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.nd
         unpacked = storage.cache_dir() / "copies" / f"{version.hex()}.npy"
         if not unpacked.exists():
             with storage.atomic_write(unpacked) as copy:
-                shutil.copyfileobj(member, copy, 2**24)
+                shutil.copyfileobj(member, copy, 2**20)
         return ArrayFile.open(unpacked)
 
 

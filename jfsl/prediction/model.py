@@ -83,6 +83,12 @@ def fit_features(features: Any, labels: Any, method: Any) -> tuple[Model, Exampl
     classes, indices = _encode(as_labels(labels, len(blocks[0])))
     check_task(method, len(blocks), len(classes), len(indices))
     solver = Solver(method, {name: block.shape[1] for name, block in named.items()}, len(classes))
+    return fit_solver(solver, blocks, classes, indices)
+
+
+def fit_solver(
+    solver: Solver, blocks: Blocks, classes: np.ndarray, indices: Int[np.ndarray, " example"]
+) -> tuple[Model, Examples]:
     state = solver.fit(blocks, indices, np.ones(len(indices), bool))
     shares = _shares(solver, state, blocks)
     points = likeness.points(blocks, shares)

@@ -1,0 +1,128 @@
+"""Paired comparisons of the heads, on the features that features.py stores.
+
+    python benchmarks/accuracy.py features/*.npz --workdir runs/accuracy
+
+The exact head takes half an hour on two cores. The workdir keeps its episodes for the next run.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+import jfsl
+from jfsl.evaluation.results import half_interval
+from jfsl.learners import base, ridge
+from jfsl.report.terminal import print_table
+
+SETTINGS = ((5, 1), (40, 1), (40, 5))
+STRONG = "dinov2_small"
+TRANSFORMS = {
+    "asinh": ridge.compress,
+    "root": lambda block: base.l2_normalise(jnp.sign(block) * jnp.sqrt(jnp.abs(block))),
+}
+
+
+class Bench:
+    def __init__(self, files, workdir, episodes):
+        self.data = {file.stem: dict(np.load(file)) for file in files}
+        self.workdir, self.episodes = workdir, episodes
+
+    def run(self, name, method, setting, blocks="ilsvrc", episodes=None):
+        """Each episode's accuracy. For a method with a result per block, their mean."""
+        features = dict(self.data[name])
+        labels = features.pop("labels")
+        chosen = {"ilsvrc": features.keys() - {STRONG}, "all": features}.get(blocks, [blocks])
+        features = {block: values for block, values in features.items() if block in chosen}
+        count = episodes or self.episodes
+        found = jfsl.evaluate(
+            features, labels, method, *setting, episodes=count, workdir=self.workdir
+        )
+        results = found.values() if isinstance(found, dict) else [found]
+        return np.mean([result.accuracies for result in results], axis=0)
+
+
+def interval(differences):
+    return f"{np.mean(differences):+.2f} ± {half_interval(np.ravel(differences)):.2f}"
+
+
+def compare(bench, title, ours, exact="library"):
+    """`ours(dataset, setting)` minus an exact head on the ILSVRC blocks."""
+    rows = []
+    for setting in SETTINGS:
+        gains = [ours(name, setting) - bench.run(name, exact, setting) for name in bench.data]
+        rows.append(["{}-way {}-shot".format(*setting), *map(interval, gains), interval(gains)])
+    print(f"{title} minus {exact}, {bench.episodes} episodes per dataset")
+    print_table(["setting", *bench.data, "pooled"], rows)
+
+
+@functools.cache
+def ridge_with(transform, penalty, dominance):
+    def params(task):
+        return ridge.params_for(task)._replace(penalty=penalty, dominance=dominance)
+
+    return dataclasses.replace(ridge.LEARNER, transform=TRANSFORMS[transform], params=params)
+
+
+def choose_without(bench, reported):
+    """Ridge's priors, by the mean accuracy on the other datasets."""
+
+    def score(candidate, blocks):
+        cells = itertools.product(bench.data.keys() - {reported}, SETTINGS)
+        runs = (bench.run(name, ridge_with(*candidate), s, blocks) for name, s in cells)
+        return np.mean([accuracies.mean() for accuracies in runs])
+
+    candidates = itertools.product(TRANSFORMS, (0.03, 0.1, 0.3), [4])
+    best = max(candidates, key=lambda candidate: score(candidate, "ilsvrc"))
+    return max(
+        [(*best[:2], d) for d in (1, 2, 4, 8)], key=lambda candidate: score(candidate, "all")
+    )
+
+
+def against_best_block(bench, episodes=200):
+    rows = []
+    for name, setting in itertools.product(bench.data, SETTINGS):
+        count = episodes if setting[0] < 40 else bench.episodes
+        blocks = [block for block in bench.data[name] if block != "labels"]
+        alone = {block: bench.run(name, "ridge", setting, block, count) for block in blocks}
+        best = max(alone, key=lambda block: alone[block].mean())
+        together = bench.run(name, "ridge", setting, "all", count)
+        cell = [name, "{}-way {}-shot".format(*setting), best]
+        rows.append([*cell, f"{together.mean():.1f}", interval(together - alone[best])])
+    print_table(["dataset", "setting", "best block", "ridge on all", "minus the best"], rows, 3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--workdir", required=True)
+    parser.add_argument("--episodes", type=int, default=34)
+    parser.add_argument("--parts", default="span,ridge,held-out,blocks")
+    flags = parser.parse_args()
+    bench, parts = Bench(flags.files, flags.workdir, flags.episodes), flags.parts.split(",")
+    for exact in ("library", "single") if "span" in parts else ():
+        span = f"{exact}_span"
+        compare(bench, span, lambda name, s, span=span: bench.run(name, span, s), exact)
+    choices = {}
+    if "ridge" in parts:
+        choices["shipped priors"] = dict.fromkeys(bench.data, "ridge")
+    if "held-out" in parts:
+        chosen = {name: choose_without(bench, name) for name in bench.data}
+        print("Transform, penalty and dominance chosen without each dataset:", chosen)
+        choices["priors from the other datasets"] = {k: ridge_with(*v) for k, v in chosen.items()}
+    for (title, heads), blocks in itertools.product(choices.items(), ("ilsvrc", "all")):
+
+        def ours(name, setting, heads=heads, blocks=blocks):
+            return bench.run(name, heads[name], setting, blocks)
+
+        compare(bench, f"ridge ({title}, {blocks} blocks)", ours)
+    if "blocks" in parts:
+        against_best_block(bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The classifier's calibration and flags, and its accuracy per extractor, on stored features.
+
+python benchmarks/classifier.py features/*.npz --plot docs/reliability.png
+"""
+
+import argparse
+import functools
+import itertools
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jfsl.data.episodes import Setting
+from jfsl.learners.methods import METHODS
+from jfsl.prediction import model
+from jfsl.prediction.solver import Solver
+from jfsl.report.terminal import print_table
+
+BINS = 15
+DEFAULT = model.DEFAULT_EXTRACTORS
+
+
+@functools.cache
+def solver(widths, ways):
+    return Solver(METHODS["ridge"], dict(widths), ways)
+
+
+def trials(arrays, extractors, ways, shots, count):
+    """Yields each episode's probabilities, labels, and flags of listed and unlisted classes."""
+    labels = np.unique(arrays["labels"], return_inverse=True)[1]
+    episodes = Setting(ways, shots).sample(np.bincount(labels), 0, range(count))
+    shared = solver(tuple((name, arrays[name].shape[1]) for name in extractors), ways)
+    for support, queries in zip(episodes.support, episodes.queries, strict=True):
+        strangers = np.flatnonzero(~np.isin(labels, labels[support]))[::30]
+        own, listed, unlisted = (
+            tuple(arrays[name][rows] for name in extractors)
+            for rows in (support, queries, strangers)
+        )
+        fitted, _ = model.fit_solver(shared, own, np.arange(ways), episodes.support_labels[0])
+        flags = fitted.unfamiliar(listed), fitted.unfamiliar(unlisted)
+        yield fitted.probabilities(listed), episodes.query_labels[0], *flags
+
+
+def measure(*arguments):
+    chances, labels, listed, unlisted = map(np.concatenate, zip(*trials(*arguments), strict=True))
+    sure, right = chances.max(1), chances.argmax(1) == labels
+    bins = np.minimum(sure * BINS, BINS - 1).astype(int)
+    count, sure_sum, right_sum = (np.bincount(bins, w, BINS) for w in (None, sure, right))
+    error, seen = np.abs(sure_sum - right_sum).sum() / len(sure), count >= 30
+    curve = sure_sum[seen] / count[seen], right_sum[seen] / count[seen]
+    return right.mean(), error, listed.mean(), unlisted.mean(), curve
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--plot", type=Path, required=True)
+    flags = parser.parse_args()
+    data = {file.stem: dict(np.load(file)) for file in flags.files}
+
+    figure, rows = Figure((7.5, 3.4), layout="constrained"), []
+    panels = dict(zip((5, 20), figure.subplots(1, 2), strict=True))
+    for name, (ways, shots) in itertools.product(data, ((5, 1), (5, 5), (20, 5))):
+        accuracy, error, *flagged, curve = measure(data[name], DEFAULT, ways, shots, 500 // ways)
+        shares = (f"{share:.1%}" for share in flagged)
+        rows.append((name, f"{ways}-way {shots}-shot", f"{accuracy:.1%}", f"{error:.3f}", *shares))
+        if shots == 5:
+            panels[ways].plot(*curve, "o-", ms=3, label=name)
+    print_table(("dataset", "setting", "accuracy", "ECE", "listed", "unlisted"), rows, 2)
+    for ways, axes in panels.items():
+        axes.plot((0, 1), (0, 1), "k:", lw=1)
+        axes.set(title=f"{ways}-way 5-shot", xlabel="probability given", ylabel="share right")
+        axes.legend(frameon=False)
+    figure.savefig(flags.plot, dpi=90)
+
+    blocks = [name for name in next(iter(data.values())) if name != "labels"]
+    pairs = [(DEFAULT[0], name) for name in blocks if name != DEFAULT[0]]
+    rows = [
+        ("+".join(chosen), *(f"{each:.1%}" for each in (*scores, np.mean(scores))))
+        for chosen in (*([name] for name in blocks), *pairs, blocks)
+        for scores in [[measure(arrays, chosen, 20, 3, 25)[0] for arrays in data.values()]]
+    ]
+    print_table(("extractors, at 20-way 3-shot", *data, "mean"), rows)
+
+
+if __name__ == "__main__":
+    main()
