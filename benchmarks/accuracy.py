@@ -25,6 +25,14 @@ TRANSFORMS = {
     "asinh": ridge.compress,
     "root": lambda block: base.l2_normalise(jnp.sign(block) * jnp.sqrt(jnp.abs(block))),
 }
+# The search starts from the first of each: plain ridge on square roots.
+CANDIDATES = {
+    "transform": ("root", "asinh"),
+    "evenness": (0, 0.5),
+    "blend": (0, 0.5),
+    "penalty": (0.1, 0.03, 0.3),
+    "dominance": (1, 2, 4, 8),
+}
 
 
 class Bench:
@@ -32,6 +40,7 @@ class Bench:
         self.data = {file.stem: dict(np.load(file)) for file in files}
         self.workdir, self.episodes = workdir, episodes
 
+    @functools.cache  # noqa: B019 (there is one bench, for the whole run)
     def run(self, name, method, setting, blocks="ilsvrc", episodes=None):
         """Each episode's accuracy. For a method with a result per block, their mean."""
         features = dict(self.data[name])
@@ -61,26 +70,26 @@ def compare(bench, title, ours, exact="library"):
 
 
 @functools.cache
-def ridge_with(transform, penalty, dominance):
+def ridge_with(transform, **priors):
     def params(task):
-        return ridge.params_for(task)._replace(penalty=penalty, dominance=dominance)
+        return ridge.params_for(task)._replace(**priors)
 
     return dataclasses.replace(ridge.LEARNER, transform=TRANSFORMS[transform], params=params)
 
 
 def choose_without(bench, reported):
-    """Ridge's priors, by the mean accuracy on the other datasets."""
+    """Ridge's priors, one after another, by the mean accuracy on the other datasets."""
 
     def score(candidate, blocks):
         cells = itertools.product(bench.data.keys() - {reported}, SETTINGS)
-        runs = (bench.run(name, ridge_with(*candidate), s, blocks) for name, s in cells)
+        runs = (bench.run(name, ridge_with(**candidate), s, blocks) for name, s in cells)
         return np.mean([accuracies.mean() for accuracies in runs])
 
-    candidates = itertools.product(TRANSFORMS, (0.03, 0.1, 0.3), [4])
-    best = max(candidates, key=lambda candidate: score(candidate, "ilsvrc"))
-    return max(
-        [(*best[:2], d) for d in (1, 2, 4, 8)], key=lambda candidate: score(candidate, "all")
-    )
+    best = {name: values[0] for name, values in CANDIDATES.items()}
+    for name, values in CANDIDATES.items():
+        blocks = "all" if name == "dominance" else "ilsvrc"
+        best = max((best | {name: value} for value in values), key=lambda c: score(c, blocks))
+    return best
 
 
 def against_best_block(bench, episodes=200):
@@ -112,8 +121,8 @@ def main():
         choices["shipped priors"] = dict.fromkeys(bench.data, "ridge")
     if "held-out" in parts:
         chosen = {name: choose_without(bench, name) for name in bench.data}
-        print("Transform, penalty and dominance chosen without each dataset:", chosen)
-        choices["priors from the other datasets"] = {k: ridge_with(*v) for k, v in chosen.items()}
+        print("The priors chosen without each dataset:", chosen)
+        choices["priors from the other datasets"] = {k: ridge_with(**v) for k, v in chosen.items()}
     for (title, heads), blocks in itertools.product(choices.items(), ("ilsvrc", "all")):
 
         def ours(name, setting, heads=heads, blocks=blocks):

@@ -145,6 +145,19 @@ def test_selection_turns_away_from_a_block_of_noise(method):
     assert selection["block0"].mean() > 1.5 * selection["noise"].mean()
 
 
+def test_ridges_blend_ends_at_cosines_under_the_within_class_metric():
+    features, labels = clusters(4, 3, widths=(30,))
+    x, mask = features["block0"].astype(float), unpadded(labels)
+    x -= x.mean(0)
+    ridges = 0.5 * np.mean(np.sum(x**2, 1)) * np.eye(30)
+    solution = np.linalg.solve(x.T @ x + ridges, x.T @ np.eye(4)[labels])
+    blending = ridge._blending(ridge.RidgeParams((), blend=1.5), x @ solution, labels, mask)
+    means = x.reshape(4, 3, 30).mean(1)
+    within = np.linalg.solve((x - means[labels]).T @ (x - means[labels]) + ridges, means.T)
+    expected, actual = within / np.sqrt(np.diag(means @ within)), solution @ blending
+    np.testing.assert_allclose(actual / actual.std(), expected / expected.std(), atol=0.02)
+
+
 def test_ridge_tunes_on_a_part_of_a_large_support_set():
     features, labels = clusters(35, 60, widths=(24, 24), signal=0.7)
     features["block1"] = clusters(35, 60, widths=(24,), signal=0, seed=1)[0]["block0"]

@@ -2,7 +2,8 @@
 
 Each block is compressed, normalised and centred. The blocks' weights, the penalty and the softmax
 temperature start from priors, and move as far as the closed-form leave-one-out loss justifies. With
-one shot nothing can be left out, and the priors stand.
+one shot nothing can be left out, and the priors stand. With more, the scores are blended with
+cosines to the class means under the within-class metric, which the same solution gives.
 """
 
 from typing import NamedTuple
@@ -12,8 +13,18 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jfsl.learners.base import Blocks, Labels, Learner, Mask, Scores, Task, l2_normalise, one_hot
-from jfsl.learners.least_squares import Problem, solve, solve_dual
+from jfsl.learners.base import (
+    Blocks,
+    Labels,
+    Learner,
+    Mask,
+    Scores,
+    Task,
+    inverse_root,
+    l2_normalise,
+    one_hot,
+)
+from jfsl.learners.least_squares import Problem, positive_inverse, solve, solve_dual
 
 # Weights and penalty are tuned on at most this many images, a few from each class.
 _TUNING_IMAGES, _TUNING_SHOTS = 600, 10
@@ -28,6 +39,8 @@ class RidgeParams(NamedTuple):
     sharpness: float = 12.0  # The inverse temperature.
     prior_width: float = 0.5  # The priors' standard deviation, in the logarithm.
     steps: int = 6
+    evenness: float = 0.5  # The power of its variance that each feature is divided by.
+    blend: float = 0.5  # The cosines' share of the scores, given many shots.
 
 
 class Linear(NamedTuple):
@@ -50,22 +63,24 @@ def fit(
 ) -> Linear:
     problem = Problem.of(labels, mask)
     spreads = jnp.stack([problem.variance(block) for block in support])
+    evening = [_evening(params, block, problem) for block in support]
     weights, penalty = _prior_weights(params, spreads), jnp.asarray(params.penalty)
     several_shots = len(labels) > mask.ways
     if several_shots:
         rows = _tuning_rows(labels, mask)
-        subset = tuple(block[rows] for block in support)
+        subset = tuple(block[rows] * own for block, own in zip(support, evening, strict=True))
         subset_mask = mask._replace(support=mask.support[rows])
         weights, penalty, judged = _tune(params, weights, subset, labels[rows], subset_mask)
 
-    scales = jnp.hstack(
-        [jnp.full(b.shape[1], w) for b, w in zip(support, weights**0.5, strict=True)]
-    )
+    scales = jnp.hstack([own * weight for own, weight in zip(evening, weights**0.5, strict=True)])
     features = jnp.hstack(support)
-    solution, left_out = solve(problem.centre(features) * scales, problem, penalty)
+    centred = problem.centre(features) * scales
+    solution, left_out = solve(centred, problem, penalty)
     sharpness = jnp.asarray(params.sharpness)
     if several_shots:
-        sharpness = _calibrate(params, left_out[rows], labels[rows], mask._replace(support=judged))
+        blending = _blending(params, centred @ solution, labels, mask)
+        solution, left_out = solution @ blending, left_out[rows] @ blending
+        sharpness = _calibrate(params, left_out, labels[rows], mask._replace(support=judged))
     solution *= sharpness * scales[:, None]
     shares = weights * (spreads + 1e-12)
     return Linear(solution, -problem.mean(features) @ solution, shares / shares.sum())
@@ -83,6 +98,29 @@ def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Floa
     strong = jnp.array(params.strong)
     others = jnp.where(strong, 0, spreads).sum()
     return jnp.where(strong & (others > 1e-6), params.dominance * others, 1.0)
+
+
+def _evening(params: RidgeParams, block: Array, problem: Problem) -> Float[Array, " dim"]:
+    """Scales that even out the features' variances, the less the fewer images there are."""
+    variances = problem.mean(problem.centre(block) ** 2) + 1e-12
+    relative = variances / variances.mean()
+    factors = (relative + 0.1 + 10 / problem.weights.sum()) ** -params.evenness
+    return jnp.sqrt(factors / jnp.mean(factors * relative))
+
+
+def _blending(params: RidgeParams, fitted: Array, labels: Labels, mask: Mask) -> Array:
+    """A matrix that blends ridge's scores with the cosines.
+
+    With H the classes' mean fitted scores, multiplying by (I − H)⁻¹ turns the total covariance in
+    ridge's solution into the within-class one.
+    """
+    members, identity = one_hot(labels, mask), jnp.eye(mask.ways)
+    means = members.T @ fitted / jnp.maximum(members.sum(0), 1)[:, None]
+    within = positive_inverse(1.001 * identity - (means + means.T) / 2)
+    cosines = within * inverse_root(jnp.abs(jnp.sum(means * within, axis=0)))
+    cosines *= jnp.trace(means) / (jnp.sum(means * cosines) + 1e-12)
+    share = params.blend * (1 - mask.classes.sum() / mask.support.sum())
+    return (1 - share) * identity + share * cosines
 
 
 def _tuning_rows(labels: Labels, mask: Mask) -> Array | slice:
