@@ -26,7 +26,7 @@ class _FailedElsewhere(InputError):
     """Another process has stopped, and has said why."""
 
 
-def join(coordinator: str, processes: int, process: int) -> None:
+def join(coordinator: str, processes: int, process: int, collectives: bool) -> None:
     host, _, port = coordinator.rpartition(":")
     if not (host and port.isdigit() and 0 < int(port) < 2**16):
         raise InputError(f"--coordinator takes HOST:PORT, not '{coordinator}'.")
@@ -35,6 +35,7 @@ def join(coordinator: str, processes: int, process: int) -> None:
     # Left alone, the coordinator would listen on every interface.
     bind = coordinator if host in _LOOPBACK else None
     _initialise(
+        collectives,
         coordinator_address=coordinator,
         num_processes=processes,
         process_id=process,
@@ -43,12 +44,12 @@ def join(coordinator: str, processes: int, process: int) -> None:
     )
 
 
-def detect() -> None:
+def detect(collectives: bool) -> None:
     """Joins the other tasks of a Slurm job, or the other hosts of a TPU pod."""
     # JAX would give a Slurm task one GPU, even if it is the only task on its node.
     alone = os.environ.get("SLURM_NTASKS", "") == os.environ.get("SLURM_STEP_NUM_NODES")
     try:
-        _initialise(local_device_ids=[] if alone else None)
+        _initialise(collectives, local_device_ids=[] if alone else None)
     except ValueError as error:
         raise InputError(
             "--distributed found neither a Slurm step (use srun) nor a TPU pod. Elsewhere, give "
@@ -56,11 +57,11 @@ def detect() -> None:
         ) from error
 
 
-def _initialise(**options: Any) -> None:
+def _initialise(collectives: bool, **options: Any) -> None:
     global _joined
-    # The first would swallow SIGTERM. The second opens a port that independent episodes never use.
+    # The first would swallow SIGTERM. The second opens a port that only training needs.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.config.update("jax_cpu_collectives_implementation", None)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo" if collectives else None)
     jax.distributed.initialize(
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=HEARTBEAT_SECONDS,

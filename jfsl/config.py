@@ -36,6 +36,34 @@ def default_config() -> ConfigDict:
         "lr": (5e-4, 1e-3),
         "gamma": tuple(tenths / 10 for tenths in range(1, 10)),
     }
+    config.held_out = ""  # A training run: test only on the classes that it has not seen.
+    # With a method here, `datasets` is what it trains on, at the ways and shots of `episodes`.
+    config.train = {
+        "method": "",
+        "backbone": "resnet18",  # Or conv4, or package.module:name.
+        "loss": "",  # package.module:name, in place of the method's.
+        "init": "",  # resnet18 for the ported weights, baseline for a first stage, or a run.
+        "pretrain_steps": 0,
+        "size": 224,
+        "resize": 256,  # Before the centre crop; 0 sees whole images.
+        "augment": True,
+        "rotations": False,
+        "steps": -1,  # Episodes or batches; -1 goes by epochs.
+        "epochs": 50,
+        "batch_size": 16,
+        "lr": 1e-3,
+        "least_lr": 1e-4,  # Meta-transfer's floor.
+        "backbone_lr_share": 1.0,  # For Meta-transfer and FEAT.
+        "temperature": 64.0,  # FEAT's, like the next two, which are for one shot and for more.
+        "auxiliary_temperature": (64.0, 32.0),
+        "beta": (0.01, 0.1),
+        "precision": "",  # By default float32 on a CPU, and bfloat16 on an accelerator.
+        "check_every": 100,
+        "valid_episodes": 100,
+        "valid_share": 0.1,
+        "test_share": 0.0,
+        "test_on": (),
+    }
     # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
     config.cells = ()
     return config.lock()
@@ -112,6 +140,10 @@ def sweeps_of(config: ConfigDict) -> list[ConfigDict]:
     return [_updated(complete(config), cell) for cell in config.cells or [{}]]
 
 
+def trains(config: ConfigDict) -> bool:
+    return any(sweep.train.method for sweep in sweeps_of(config))
+
+
 def _updated(config: ConfigDict, changes: Any) -> ConfigDict:
     fields = dict(_fields(config))
     for field, value in _fields(changes):
@@ -160,6 +192,10 @@ def _parse(field: str, text: str, current: Any) -> Any:
         inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
         parts = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
         return tuple(_parse(field, part, item) for part in parts)
+    if isinstance(current, bool):
+        if text.lower() not in ("true", "false", "1", "0"):
+            raise InputError(f"--config.{field} takes true or false, not '{text}'.")
+        return text.lower() in ("true", "1")
     if not isinstance(current, int | float):
         return text
     try:

@@ -1,4 +1,4 @@
-"""Runs a config's stages: check everything, embed, evaluate, report."""
+"""Runs a config's stages: check everything, train, embed, evaluate, report."""
 
 import collections
 import gc
@@ -13,11 +13,12 @@ import jax
 from ml_collections import ConfigDict
 
 from jfsl import cluster, memo, runtime, storage
-from jfsl.config import complete
+from jfsl.config import complete, trains
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
-from jfsl.evaluation.inputs import extracted_inputs, stored_inputs
+from jfsl.evaluation.inputs import extracted_inputs, pixel_inputs, stored_inputs
 from jfsl.evaluation.results import Result, Tables
+from jfsl.evaluation.trained import RawPixels, refuse_seen_images
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
 from jfsl.features.network import Network, load_networks
@@ -35,7 +36,10 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
     """
     with cluster.together():
         config, folder, started = complete(config), storage.as_path(workdir), time.perf_counter()
-        jobs = plan_jobs(config)
+        sweep = _train(config, str(workdir)) if trains(config) else config
+        if sweep is None:
+            return []
+        jobs = plan_jobs(sweep)
         _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
         cells, embedding = _prepare(jobs, folder)
         gc.collect()  # The extractors' weights make room for the episodes.
@@ -51,9 +55,27 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
 
 def dry_run(config: ConfigDict) -> None:
     """Checks a config and prints its cells."""
+    if trains(config):
+        _train(complete(config), "WORKDIR", dry=True)
+        return
     jobs = plan_jobs(complete(config))
     _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
     print_plan(jobs)
+
+
+def _train(config: ConfigDict, workdir: str, dry: bool = False) -> ConfigDict | None:
+    """Returns the sweep that tests what was trained, if the config asks for one."""
+    # Orbax and Grain take seconds to import.
+    from jfsl.curriculum import plan_training
+    from jfsl.training.loop import train
+
+    courses, test = plan_training(config, workdir)
+    _say(*(course.describe() for course in courses))
+    if not dry:
+        _check_workdir(storage.as_path(workdir))
+        for course in courses:
+            train(course)
+    return test
 
 
 def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any]]:
@@ -61,6 +83,12 @@ def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any
     pictures = [job for job in jobs if not job.plan.dataset.blocks]
     inputs = {job.plan: stored_inputs(*job) for job in jobs if job.plan.dataset.blocks}
     keys = {plan: identify_all(plan.examples) for plan, _ in pictures}
+    for plan, chosen in pictures:
+        for run in plan.runs:
+            refuse_seen_images(plan.dataset, keys[plan], run)
+        if isinstance(chosen[0], RawPixels):
+            inputs[plan] = pixel_inputs(plan, keys[plan], *chosen[0])
+    pictures = [job for job in pictures if job.plan not in inputs]
     networks = _networks(pictures)
     _check_workdir(workdir)
     # Other hosts, and this one once it has lost its disk, can only count on the workdir.

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jfsl.config import default_config, load_config, parse_overrides
+from jfsl.config import default_config, load_config, parse_overrides, trains
 from jfsl.errors import InputError, run_command
 
 _NEXT_STEPS = """
@@ -45,11 +45,11 @@ def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
         return experiment.dry_run(config)
     place = (flags.coordinator, flags.num_processes, flags.process_id)
     if None not in place:
-        cluster.join(*place)
+        cluster.join(flags.coordinator, flags.num_processes, flags.process_id, trains(config))
     elif place != (None, None, None):
         raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
     elif flags.distributed:
-        cluster.detect()
+        cluster.detect(trains(config))
     mark = hashlib.sha256(ascii(config.to_dict()).encode()).hexdigest()[:8]
     default = f"runs/{Path(flags.config.partition(':')[0]).stem}-{mark}"
     if experiment.run(config, flags.workdir or default) and config.datasets == ("synthetic",):

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +16,17 @@ from jfsl.data.named import data_folder
 from jfsl.data.sources import open_dataset
 from jfsl.data.stored import choose_blocks
 from jfsl.errors import InputError, all_of, unknown
-from jfsl.evaluation import importance, search
+from jfsl.evaluation import importance, search, trained
 from jfsl.evaluation.plan import Plan, Sweep
 from jfsl.learners.methods import head_methods
 from jfsl.learners.settings import read_settings
-from jfsl.models import extractors
+from jfsl.learners.trained import TRAINED
+from jfsl.models import extractors, runs
 from jfsl.report.terminal import print_table
 from jfsl.storage import as_path
 
 STUDIES: dict[str, Any] = {"search": search, "importance": importance}
+Place = tuple[str, str]  # A dataset as typed, and the data_dir.
 
 
 class Job(NamedTuple):
@@ -46,7 +48,7 @@ def plan_jobs(whole: ConfigDict) -> list[Job]:
     configs = sweeps_of(whole)
     for config in configs:
         _check_fields(config, whole.study)
-    datasets = _open_all(configs)
+    datasets = _open_with_weights(configs)
     names = collections.Counter(dataset.name for dataset in datasets.values())
     attempts = []
     for config in configs:
@@ -55,6 +57,8 @@ def plan_jobs(whole: ConfigDict) -> list[Job]:
             if names[dataset.name] > 1:
                 dataset = dataclasses.replace(dataset, name=source)
             dataset = dataset.cut(config.seed, config.max_classes, config.max_per_class)
+            if config.held_out:
+                dataset = trained.held_out(dataset, runs.load(config.held_out))
             attempts.append(functools.partial(_jobs, config, dataset))
     return [job for jobs in all_of(attempts) for job in jobs]
 
@@ -62,7 +66,12 @@ def plan_jobs(whole: ConfigDict) -> list[Job]:
 def print_plan(jobs: Sequence[Job]) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         for plan, chosen in jobs:
-            names = chosen if plan.dataset.blocks else extractors.extractor_names(chosen)
+            named = plan.dataset.blocks or isinstance(chosen[0], trained.RawPixels)
+            names = (
+                [getattr(c, "name", c) for c in chosen]
+                if named
+                else extractors.extractor_names(chosen)
+            )
             for method in plan.sweep.methods:
                 for s in plan.sweep.settings:
                     cell = (plan.dataset.name, method.name, "+".join(names), s.ways, s.shots)
@@ -77,42 +86,60 @@ def _check_fields(config: ConfigDict, study: str) -> None:
         raise InputError("A study is set for a whole config, not for one of its cells.")
     if study and study not in STUDIES:
         raise unknown("study", study, STUDIES)
-    Sweep.from_config(config, config.methods)
+    Sweep.from_config(config, ["ncc" if _is_trained(m) else m for m in config.methods])
     if not config.datasets:
         raise InputError("Give at least one dataset.")
     if min(config.max_classes, config.max_per_class) < 0:
         raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
 
 
-def _open_all(configs: Sequence[ConfigDict]) -> dict[tuple[str, str], Dataset]:
-    opened: dict[tuple[str, str], Dataset] = {}
+def open_all(
+    places: Sequence[Place], checks: Sequence[Callable[..., object]]
+) -> dict[Place, Dataset]:
+    """Opens each dataset once, and then runs the checks on those that opened."""
+    opened: dict[Place, Dataset] = {}
 
-    def open_one(place: tuple[str, str]) -> None:
+    def open_one(place: Place) -> None:
         opened[place] = open_dataset(*place)
 
-    def has_images(source: str, data_dir: str) -> bool:
-        dataset = opened.get((source, data_dir))
-        return not dataset.blocks if dataset else source.partition(":")[0] in DATASETS
-
-    def check_weights(config: ConfigDict) -> None:
-        if any(has_images(str(source), config.data_dir) for source in config.datasets):
-            extractors.check_available(image_extractors(config))
-
-    places = {(str(source), c.data_dir): None for c in configs for source in c.datasets}
-    checks = [functools.partial(check_weights, config) for config in configs]
-    all_of([*(functools.partial(open_one, place) for place in places), *checks])
+    opening = [functools.partial(open_one, place) for place in dict.fromkeys(places)]
+    all_of([*opening, *(functools.partial(check, opened) for check in checks)])
     return opened
 
 
+def _open_with_weights(configs: Sequence[ConfigDict]) -> dict[Place, Dataset]:
+    def check_weights(config: ConfigDict, opened: dict[Place, Dataset]) -> None:
+        for source in map(str, config.datasets):
+            dataset = opened.get((source, config.data_dir))
+            if not dataset.blocks if dataset else source.partition(":")[0] in DATASETS:
+                return extractors.check_available(image_extractors(config))
+
+    places = [(str(source), c.data_dir) for c in configs for source in c.datasets]
+    return open_all(places, [functools.partial(check_weights, config) for config in configs])
+
+
+def _is_trained(method: Any) -> bool:
+    return isinstance(method, str) and method in TRAINED
+
+
 def _jobs(config: ConfigDict, dataset: Dataset) -> list[Job]:
-    chosen = (
-        choose_blocks(dataset, config.extractors) if dataset.blocks else image_extractors(config)
-    )
+    stored = bool(dataset.blocks)
+    chosen = choose_blocks(dataset, config.extractors) if stored else image_extractors(config)
+    own_runs = [runs.load(choice) for choice in chosen if not stored and runs.is_run(choice)]
+    for run in own_runs:
+        trained.refuse_seen_classes(dataset, run)
     if config.study:
-        sweeps = STUDIES[config.study].sweeps(config, dataset, chosen)
+        sweeps = list(STUDIES[config.study].sweeps(config, dataset, chosen))
     else:
-        sweeps = [(Sweep.from_config(config, _methods(config, dataset)), chosen)]
-    return [Job(Plan(sweep, dataset), tuple(blocks)) for sweep, blocks in sweeps]
+        methods = _methods(config, dataset)
+        others = [method for method in methods if stored or not _is_trained(method)]
+        sweeps = [
+            (Sweep.from_config(config, [method]), [source])
+            for name in dict.fromkeys(method for method in methods if method not in others)
+            for method, source in trained.trained_methods(name, chosen, config.episodes.ways)
+        ]
+        sweeps += [(Sweep.from_config(config, others), chosen)] if others else []
+    return [Job(Plan(sweep, dataset, own_runs), tuple(blocks)) for sweep, blocks in sweeps]
 
 
 def _methods(config: ConfigDict, dataset: Dataset) -> list[Any]:

@@ -43,12 +43,12 @@ def readers(remote: bool) -> int:
 def memory_budget() -> int:
     """The bytes that the feature table may take on a device, and as many for running episodes."""
     if on_cpu():
-        return min(_host_memory() // 4, 5 * 2**28) // jax.local_device_count()
+        return min(host_memory() // 4, 5 * 2**28) // jax.local_device_count()
     stats = jax.local_devices()[0].memory_stats()
     return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     return min([psutil.virtual_memory().available, *_control_group_limits()])
 
 
@@ -203,7 +203,7 @@ def _check_memory(program: jax.stages.Compiled) -> None:
     """An accelerator raises when its memory runs out, but on a CPU the process would be killed."""
     analysis: Any = program.memory_analysis()
     needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if on_cpu() else 0
-    if needed > (free := _host_memory()):
+    if needed > (free := host_memory()):
         raise MemoryError(
             f"This needs {needed / 1e9:.1f} GB of memory; {free / 1e9:.1f} GB are free."
         )

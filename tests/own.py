@@ -41,3 +41,18 @@ def crash(params, means, queries):
 
 
 crashes = jfsl.Learner(fit, crash)
+
+
+class Trainable(nnx.Module):
+    def __init__(self, rngs):
+        self.conv = nnx.Conv(3, 16, (4, 4), strides=4, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(16, momentum=0.9, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+
+    def __call__(self, images):
+        return self.dropout(nnx.relu(self.norm(self.conv(images))))
+
+
+def runaway(model, batch, key):
+    """Pushes a weight down by the learning rate each step, until its logarithm is NaN."""
+    return jnp.log(model.backbone.norm.bias[0] + 0.3)

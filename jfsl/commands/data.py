@@ -11,6 +11,7 @@ from jfsl.data.catalogue import DATASETS
 from jfsl.data.sources import open_dataset
 from jfsl.errors import InputError, all_of, unknown
 from jfsl.models import extractors
+from jfsl.models.extractors import with_weights_from
 from jfsl.planning import image_extractors, weights_folder
 from jfsl.report.terminal import print_table
 
@@ -37,12 +38,13 @@ def run(
     if config:
         whole = load_config(config, [*fields, *[("data_dir", data_dir)] * bool(data_dir)])
         for sweep in sweeps_of(whole):
-            for source in map(str, sweep.datasets):
+            for source in map(str, (*sweep.datasets, *sweep.train.test_on)):
                 task = functools.partial(_dataset, source, sweep.data_dir, mirror)
                 tasks[source, sweep.data_dir] = task
             if not all(str(source).endswith(".npz") for source in sweep.datasets):
                 folder = weights_folder(sweep)
-                for choice in image_extractors(sweep):
+                ported = with_weights_from(folder, ["resnet18"] * (sweep.train.init == "resnet18"))
+                for choice in ported if sweep.train.method else image_extractors(sweep):
                     tasks[repr(choice), str(folder)] = functools.partial(_weights, choice, folder)
     all_of(tasks.values())
 

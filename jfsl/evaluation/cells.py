@@ -184,6 +184,7 @@ class Cells:
                 images=int(dataset.sizes.sum()),
                 draw=self._plan.draw,
                 head_settings=method.head_settings,
+                training="; ".join(r.describe() for r in self._plan.runs if r.name in extractors),
                 error=fits.error,
             )
 

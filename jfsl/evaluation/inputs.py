@@ -1,5 +1,6 @@
 """The features that a plan needs, whether they are stored or still to be extracted."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,9 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt64
 
+from jfsl import runtime
+from jfsl.data.images import View
 from jfsl.data.stored import choose_blocks
 from jfsl.evaluation.plan import Plan
-from jfsl.features.network import Network
+from jfsl.features.identity import shorten
+from jfsl.features.network import Network, decoder_version
+from jfsl.features.pixels import Pixels
 from jfsl.learners.supply import Table
 
 _ROWS_PER_READ = 1024
@@ -38,7 +43,7 @@ def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
     table = Table(
         len(examples), widths, lambda name, rows: readers[name]([examples[r] for r in rows])
     )
-    return Inputs(table, _shorten([running.digest() for running in hashes]), ())
+    return Inputs(table, shorten([running.digest() for running in hashes]), ())
 
 
 def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inputs:
@@ -46,8 +51,13 @@ def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inpu
     stores = {network.name: network.store for network in networks}
     widths = {network.name: network.width for network in networks}
     table = Table(len(keys), widths, lambda name, rows: stores[name].read([keys[r] for r in rows]))
-    return Inputs(table, _shorten(keys), tuple(network.key for network in networks))
+    return Inputs(table, shorten(keys), tuple(network.key for network in networks))
 
 
-def _shorten(keys: Sequence[bytes]) -> UInt64[np.ndarray, " row"]:
-    return np.frombuffer(b"".join(key[:8] for key in keys), np.uint64)
+def pixel_inputs(plan: Plan, keys: Sequence[bytes], name: str, view: View) -> Inputs:
+    view = dataclasses.replace(view, resize=None) if plan.dataset.whole else view
+    pixels, widths = Pixels(plan.examples, view), {name: 3 * view.size**2}
+    table = Table(
+        len(keys), widths, lambda _, rows: pixels[rows].reshape(len(rows), -1).astype("f4")
+    )
+    return Inputs(table, shorten(keys), (runtime.digest(view, decoder_version()),))

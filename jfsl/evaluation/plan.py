@@ -15,6 +15,7 @@ from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.errors import InputError
 from jfsl.learners.methods import Method, find_method
+from jfsl.models.runs import Run
 
 MAX_EPISODES = 10_000_000
 _INDICES_PER_PAGE = 2**20
@@ -63,7 +64,8 @@ class Sweep:
 class Plan:
     """A sweep on one dataset. Only `examples`, those that some episode uses, are ever read."""
 
-    def __init__(self, sweep: Sweep, dataset: Dataset) -> None:
+    def __init__(self, sweep: Sweep, dataset: Dataset, runs: Sequence[Run] = ()) -> None:
+        self.runs = runs
         settings = tuple(setting.within(dataset) for setting in sweep.settings)
         self.sweep, self.dataset = dataclasses.replace(sweep, settings=settings), dataset
 

@@ -43,6 +43,7 @@ class Result:
     images: int = 0
     draw: str = ""
     head_settings: str = ""
+    training: str = ""  # Describes the training runs among the extractors.
     error: str = ""
     run: str = ""  # Set only where several runs disagree.
 

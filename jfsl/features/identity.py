@@ -6,6 +6,8 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+from jaxtyping import UInt64
 from tqdm.auto import tqdm
 
 from jfsl import runtime
@@ -77,6 +79,10 @@ def _read(source: ImageSource) -> Outcome:
         return UnreadableImage(str(error))  # Its traceback holds the whole file.
     except OSError as error:
         return UnreadableImage(error.strerror or repr(error))
+
+
+def shorten(keys: Sequence[bytes]) -> UInt64[np.ndarray, " key"]:
+    return np.frombuffer(b"".join(key[:8] for key in keys), np.uint64)
 
 
 def describe_copies(keys: Sequence[bytes], sources: Sequence[ImageSource]) -> str:

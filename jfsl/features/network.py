@@ -30,6 +30,10 @@ def _batch_per_device() -> int:
     return 2 if runtime.on_cpu() else 64
 
 
+def decoder_version() -> tuple[str, ...]:
+    return inspect.getsource(images), inspect.getsource(examples), PIL.__version__
+
+
 class _Traced(NamedTuple):
     jaxpr: Any
     weights: list[Array]
@@ -60,8 +64,7 @@ class Network:
 
     @functools.cached_property
     def key(self) -> bytes:
-        decoder = inspect.getsource(images), inspect.getsource(examples), PIL.__version__
-        return runtime.digest(self._facts["computation"], self.view, decoder)
+        return runtime.digest(self._facts["computation"], self.view, decoder_version())
 
     @functools.cached_property
     def store(self) -> RowStore:

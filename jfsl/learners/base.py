@@ -48,6 +48,7 @@ class Learner:
         transductive: Whether a query's scores depend on the other queries.
         per_block: Whether the scores are `[block, query, way]`. See `ensembles.per_block`.
         variants: If given, the scores are `[variant, query, way]`, with a result under each name.
+        weights: A pytree of arrays that takes the place of `params`, and is not compiled in.
     """
 
     fit: Callable[..., Any]
@@ -59,6 +60,7 @@ class Learner:
     transductive: bool = False
     per_block: bool = False
     variants: tuple[str, ...] = ()
+    weights: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def takes_products(self) -> bool:

@@ -11,6 +11,7 @@ from jfsl.learners import head, ridge, span, sur
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES, per_block
 from jfsl.learners.settings import PUBLISHED, Settings, head_params
+from jfsl.learners.trained import TRAINED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,11 @@ def find_method(choice: Any) -> Method:
         return METHODS[choice]
     if plugins.is_reference(choice):
         return _adopt(choice, plugins.resolve(choice))
-    raise unknown("method", choice, METHODS, " Or give your own as package.module:name.")
+    if choice in TRAINED:
+        raise InputError(f"{choice} is a trained method, which only sweeps of images can run.")
+    raise unknown(
+        "method", choice, [*METHODS, *TRAINED], " Or give your own as package.module:name."
+    )
 
 
 def _adopt(name: str, own: Any) -> Method:

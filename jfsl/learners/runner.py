@@ -41,30 +41,38 @@ class Runner:
     ) -> None:
         self._learner, self._widths = learner, widths
         self._params = learner.params(Task(ways, tuple(widths)))
+        self.weights = runtime.replicate(learner.weights)
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
         causes = (name, self._params, widths, [field.shape for field in episode])
         facts = remembered(lambda: self._trace(episode), *causes, runtime.settings())
         self.key, self._in_turn, self._bytes = bytes.fromhex(facts[0]), facts[1], facts[2]
-        self._solve_all = runtime.spread(self._solve)
+        self._solve_all = runtime.spread(self._solve, shared=1)
 
     def _trace(self, episode: Episodes) -> tuple[str, bool, int]:
         learner, shape = self._learner, jax.ShapeDtypeStruct
         blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
 
-        def from_features(blocks: Any, episode: Any) -> tuple[Array, Any]:
+        def from_features(blocks: Any, episode: Any, weights: Any) -> tuple[Array, Any]:
             blocks = tuple(learner.transform(block) for block in blocks)
             inputs = from_blocks(learner, blocks, episode.support, episode.queries)
-            state = self._fit(inputs[0], episode)
-            return self._judge(state, inputs[1], episode), (inputs, [state] * _STATE_COPIES)
+            state = self._fit(weights, inputs[0], episode)
+            return self._judge(weights, state, inputs[1], episode), (
+                inputs,
+                [state] * _STATE_COPIES,
+            )
 
         # The program itself identifies the learner, so any edit that matters changes the key.
-        lowered = runtime.lower(from_features, blocks, episode)
+        lowered = runtime.lower(
+            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights)
+        )
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
         # Two at once can take every thread and hang, so such learners take episodes in turn.
-        in_turn = "@lapack_" in lowered.as_text()
+        in_turn = "@lapack_" in (text := lowered.as_text())
+        # Batched over weights, convolutions become grouped ones, which a CPU runs slowly.
+        in_turn |= runtime.on_cpu() and "stablehlo.convolution" in text
         held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
-        return runtime.digest(lowered).hex(), in_turn, int(held)
+        return runtime.digest(lowered, *jax.tree.leaves(learner.weights)).hex(), in_turn, int(held)
 
     def outcomes(
         self, episodes: Episodes, supply: Supply, compiler: runtime.Compiler, most: int
@@ -80,7 +88,9 @@ class Runner:
             # The last chunk repeats an episode, so that one program serves all of them.
             chunk = episodes.take(np.arange(start, start + size * devices).clip(max=count - 1))
             inputs = supply(chunk.support, chunk.queries)
-            return np.asarray(compiler(self._solve_all, *inputs, chunk))[: count - start]
+            return np.asarray(compiler(self._solve_all, self.weights, *inputs, chunk))[
+                : count - start
+            ]
 
         while done < count:
             try:
@@ -109,21 +119,26 @@ class Runner:
         # Powers of two let other runs reuse the compiled program.
         return 1 << (min(max(size, 1), MAX_CHUNK).bit_length() - 1), workers
 
-    def _solve(self, *chunk: Any) -> Array:
+    def _solve(self, weights: Any, *chunk: Any) -> Array:
         def outcome(inputs: tuple[Any, Any, Episodes]) -> Array:
             support, queries, episode = inputs
-            return self._judge(self._fit(support, episode), queries, episode)
+            return self._judge(weights, self._fit(weights, support, episode), queries, episode)
 
         return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
 
-    def _fit(self, support: Any, episode: Any) -> Any:
+    def _arguments(self, weights: Any) -> Any:
+        return self._params if weights is None else weights
+
+    def _fit(self, weights: Any, support: Any, episode: Any) -> Any:
         key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
         mask = Mask(episode.support_mask, episode.class_mask)
-        return self._learner.fit(self._params, key, support, episode.support_labels, mask)
+        return self._learner.fit(
+            self._arguments(weights), key, support, episode.support_labels, mask
+        )
 
-    def _judge(self, state: Any, queries: Any, episode: Any) -> Array:
-        learner, real = self._learner, episode.query_mask
-        scores = learner.score(self._params, state, queries)
+    def _judge(self, weights: Any, state: Any, queries: Any, episode: Any) -> Array:
+        learner, params, real = self._learner, self._arguments(weights), episode.query_mask
+        scores = learner.score(params, state, queries)
         several = len(self._widths) if learner.per_block else len(learner.variants)
         expected = (*[several] * bool(several), len(real), len(episode.class_mask))
         if scores.shape != expected:
@@ -138,5 +153,5 @@ class Runner:
             jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels
         )
         accuracies = jnp.where(real, right, 0).sum(-1) / real.sum()
-        selection = [learner.selection(self._params, state)] if learner.selection else []
+        selection = [learner.selection(params, state)] if learner.selection else []
         return jnp.hstack([accuracies, *selection]).astype(np.float32)

@@ -92,6 +92,9 @@ class Supply:
                 held = [functools.reduce(self._add, held)]
         self._held = jax.block_until_ready(runtime.replicate(tuple(held)))
 
+    def unload(self) -> None:
+        self._held = ()
+
     def __call__(self, support: np.ndarray, queries: np.ndarray) -> tuple[Any, Any]:
         if self._resident:
             return self._compiler(self._gather, self._held, support, queries)

@@ -15,7 +15,7 @@ from jaxtyping import Array, UInt8
 from jfsl import plugins
 from jfsl.data.images import View
 from jfsl.errors import InputError, all_of, unknown
-from jfsl.models import weights
+from jfsl.models import runs, weights
 from jfsl.models.bit import BiT
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.densenet import DenseNet
@@ -25,6 +25,13 @@ from jfsl.models.resnet import ResNet
 
 ILSVRC = "ILSVRC-2012"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def normalise(
+    pixels: Array, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+) -> Maps:
+    centre, spread = (255 * np.array(values, np.float32) for values in (mean, std))
+    return (pixels.astype(np.float32) - centre) / spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +54,7 @@ class Extractor:
     weights_id: str = ""
 
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
-        mean, std = (255 * np.array(values, np.float32) for values in (self.mean, self.std))
-        output = self.network((pixels.astype(np.float32) - mean) / std)
+        output = self.network(normalise(pixels, self.mean, self.std))
         if output.ndim not in (2, 4) or len(output) != len(pixels):
             raise ValueError(f"{len(pixels)} images gave shape {output.shape}, not a vector each")
         return (output.mean((1, 2)) if output.ndim == 4 else output).astype(np.float32)
@@ -112,7 +118,10 @@ def extractor_name(choice: Any) -> str:
     name = choice.partition("=")[0]
     if name in PRETRAINED or plugins.is_reference(choice):
         return name
-    raise unknown("extractor", name, PRETRAINED, " Or give your own as package.module:name.")
+    if runs.is_run(choice):
+        return runs.run_name(choice)
+    hint = " Or give the workdir of a training run, or your own as package.module:name."
+    raise unknown("extractor", name, PRETRAINED, hint)
 
 
 def extractor_names(choices: Sequence[Any]) -> list[str]:
@@ -154,8 +163,11 @@ def weights_file(choice: Any) -> Path | None:
 
 
 def load_extractor(choice: Any) -> Extractor:
-    """Loads `NAME`, `NAME=WEIGHTS`, `package.module:name`, or an object."""
+    """Loads `NAME`, `NAME=WEIGHTS`, `package.module:name`, a training run, or an object."""
     name, source = extractor_name(choice), _weights_source(choice)
+    if not source and runs.is_run(choice):
+        run = runs.load(choice)
+        return _adopt(name, Extractor(name, run.backbone(), run.recipe.view))
     if not source:
         return _adopt(name, plugins.resolve(choice) if isinstance(choice, str) else choice)
     entry, tensors = PRETRAINED[name], weights.find_checkpoint(*source)

@@ -37,8 +37,10 @@ class Conv(nnx.Module):
 # Jitted, so that the many layers of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolve(x: Maps, kernel: Array, stride: int, use_winograd: bool) -> Maps:
-    if use_winograd:
-        return winograd.convolve(x, kernel)
+    return winograd.convolve(x, kernel) if use_winograd else plain_convolution(x, kernel, stride)
+
+
+def plain_convolution(x: Maps, kernel: Array, stride: int) -> Maps:
     padding = [(len(kernel) // 2,) * 2] * 2
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)

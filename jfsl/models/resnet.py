@@ -1,16 +1,23 @@
 """ResNet (He et al. 2016), as torchvision builds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from flax import nnx
 
-from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.layers import Features, Maps, conv, max_pool, relu
 
 
 class Block(nnx.Module):
     def __init__(
-        self, weights: Checkpoint, name: str, inputs: int, width: int, stride: int, bottleneck: bool
+        self,
+        conv: Callable[..., Any],
+        name: str,
+        inputs: int,
+        width: int,
+        stride: int,
+        bottleneck: bool,
     ) -> None:
         self.outputs = 4 * width if bottleneck else width
         shapes = (
@@ -19,12 +26,12 @@ class Block(nnx.Module):
             else [(inputs, width, 3, stride), (width, width, 3, 1)]
         )
         self.convs = nnx.List(
-            conv(weights, f"{name}.conv{i}", *shape, norm=f"{name}.bn{i}")
+            conv(f"{name}.conv{i}", *shape, norm=f"{name}.bn{i}")
             for i, shape in enumerate(shapes, 1)
         )
         down = f"{name}.downsample"
         self.shortcut = (
-            conv(weights, f"{down}.0", inputs, self.outputs, 1, stride, norm=f"{down}.1")
+            conv(f"{down}.0", inputs, self.outputs, 1, stride, norm=f"{down}.1")
             if inputs != self.outputs
             else None
         )
@@ -37,20 +44,26 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """Returns the global average of the last stage."""
+    """Returns the global average of the last stage. `conv` builds each layer from `weights`."""
 
-    def __init__(self, weights: Checkpoint, depths: Sequence[int], bottleneck: bool) -> None:
-        self.stem = conv(weights, "conv1", 3, 64, 7, 2, norm="bn1")
+    def __init__(
+        self, weights: Any, depths: Sequence[int], bottleneck: bool, conv: Callable[..., Any] = conv
+    ) -> None:
+        conv = partial(conv, weights)
+        self.stem = conv("conv1", 3, 64, 7, 2, norm="bn1")
         self.blocks = nnx.List[Block]()
         channels = 64
         for stage, depth in enumerate(depths):
             for index in range(depth):
                 name, stride = f"layer{stage + 1}.{index}", 2 if stage and not index else 1
-                self.blocks.append(Block(weights, name, channels, 64 << stage, stride, bottleneck))
+                self.blocks.append(Block(conv, name, channels, 64 << stage, stride, bottleneck))
                 channels = self.blocks[-1].outputs
 
     def __call__(self, x: Maps) -> Features:
+        return self.maps(x).mean((1, 2))
+
+    def maps(self, x: Maps) -> Maps:
         x = max_pool(relu(self.stem(x)))
         for block in self.blocks:
             x = block(x)
-        return x.mean((1, 2))
+        return x

@@ -36,7 +36,8 @@ def check_task(method: Method, blocks: int, classes: int, examples: int) -> None
 class Solver:
     def __init__(self, method: Method, widths: Mapping[str, int], ways: int) -> None:
         self.method, self.widths, self.ways = method, dict(widths), ways
-        self._params = method.learner.params(Task(ways, tuple(widths)))
+        own = method.learner.weights
+        self._params = method.learner.params(Task(ways, tuple(widths))) if own is None else own
         self._compiler = runtime.Compiler()
 
     def fit(

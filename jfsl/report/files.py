@@ -71,6 +71,7 @@ def _row(result: Result) -> dict[str, object]:
         "transductive": result.transductive,
         "subset": result.subset,
         "head_settings": result.head_settings,
+        "training": result.training,
         "beyond_ilsvrc": beyond_ilsvrc(result.extractors),
     }
 

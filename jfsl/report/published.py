@@ -6,6 +6,7 @@ DenseNet152, which does not exist, and so match no result.
 
 import csv
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,15 @@ from jfsl.models.extractors import LIBRARY
 CREDIT = "Paper: Chowdhury, Jiang, Chaudhuri and Jermaine, ICCV 2021, supplement."
 MARKS = {
     "†": "Our data or number of queries differs from the paper's.",
-    "‡": "Our extractors differ from the paper's nine.",
+    "‡": "Our extractors, or their training, differ from the paper's.",
     "§": "Our solver or settings differ from the paper's head.",
 }
+_BASELINES = {
+    **{"baseline": "Baseline", "baseline_pp": "Baseline++", "protonet": "ProtoNet"},
+    **{"matchingnet": "MatchingNet", "relationnet": "RelationNet", "maml": "MAML"},
+    **{"meta_transfer": "Meta-transfer", "feat": "FEAT"},
+}
+_BASELINE_QUERIES = {5: 15, 20: 10, 40: 5}
 
 
 class _Cell(NamedTuple):
@@ -42,6 +49,10 @@ def _figures() -> dict[_Cell, str]:
 
 def figure(result: Result) -> str:
     """What the paper prints for this cell, with marks for what we did otherwise."""
+    if name := _BASELINES.get(result.method):
+        found = _figures().get(_Cell(name, "", _dataset(result), result.ways, result.shots))
+        other_training = "with resnet18 on ilsvrc," not in result.training
+        return f"{found} {_data_mark(result, True)}{'‡' * other_training}".strip() if found else ""
     method = result.method.removesuffix("_span")
     extractor = result.extractors[0] if method == "single" else "library"
     found = _figures().get(_Cell(method, extractor, _dataset(result), result.ways, result.shots))
@@ -52,12 +63,13 @@ def figure(result: Result) -> str:
     return f"{found} {_data_mark(result)}{'‡' * other_extractors}{'§' * other_solver}".strip()
 
 
-def baselines(result: Result) -> dict[str, str]:
-    """The paper's figures for other methods, on this result's dataset and setting."""
+def baselines(results: Sequence[Result]) -> dict[str, str]:
+    """The paper's figures for the methods that these results, of one dataset and setting, lack."""
+    first, ours = results[0], {_BASELINES.get(result.method) for result in results}
     return {
-        cell.method: f"{found} {_data_mark(result)}".strip()
+        cell.method: f"{found} {_data_mark(first, True)}".strip()
         for cell, found in _figures().items()
-        if cell[1:] == ("", _dataset(result), result.ways, result.shots)
+        if cell[1:] == ("", _dataset(first), first.ways, first.shots) and cell.method not in ours
     }
 
 
@@ -66,8 +78,9 @@ def _dataset(result: Result) -> str:
     return next((known for known, entry in DATASETS.items() if name in entry.aliases), name)
 
 
-def _data_mark(result: Result) -> str:
+def _data_mark(result: Result, baseline: bool = False) -> str:
     entry = DATASETS[_dataset(result)]
-    queries = entry.most_per_class - result.shots if entry.most_per_class else 15
+    usual = _BASELINE_QUERIES[result.ways] if baseline else 15
+    queries = entry.most_per_class - result.shots if entry.most_per_class else usual
     same = (result.classes, result.images, result.queries) == (entry.classes, entry.images, queries)
     return "" if same else "†"

@@ -47,6 +47,7 @@ class Names:
         queries = grouped(results, lambda r: (r.dataset, r.ways, r.shots)).values()
         self._mixed = {own[0].dataset for own in queries if len({r.queries for r in own}) > 1}
         self.legend = [f"{name.capitalize()}: {', '.join(b)}." for b, name in self._sets.items()]
+        self.legend += [f"{text}." for text in dict.fromkeys(r.training for r in results) if text]
         if more := beyond_ilsvrc([name for result in results for name in result.extractors]):
             self.legend.append(f"Trained on more than ILSVRC-2012: {more}.")
 
@@ -86,7 +87,7 @@ def accuracy_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:
             keyed = {(names.method(r), names.extractors(r)): r for r in cells}
             columns[dataset, False] = {row: accuracy(result) for row, result in keyed.items()}
             paper = {row: published.figure(result) for row, result in keyed.items()}
-            paper |= {(name, ""): figure for name, figure in published.baselines(cells[0]).items()}
+            paper |= {(name, ""): figure for name, figure in published.baselines(cells).items()}
             if any(paper.values()):
                 columns[dataset, True] = paper
         order = sorted(

@@ -1,0 +1,86 @@
+"""Training runs in a sweep: their methods, and the classes that they must not be tested on."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from jfsl.data.dataset import Dataset
+from jfsl.data.images import View
+from jfsl.errors import InputError, some
+from jfsl.features.identity import shorten
+from jfsl.learners.methods import Method
+from jfsl.learners.trained import TRAINED
+from jfsl.learners.trained.base import frozen
+from jfsl.models import runs
+from jfsl.models.extractors import Extractor
+
+
+class RawPixels(NamedTuple):
+    """In place of an extractor, for a method that adapts its whole network."""
+
+    name: str
+    view: View
+
+
+def trained_methods(
+    name: str, choices: Sequence[Any], ways: Sequence[int]
+) -> Iterator[tuple[Method, Any]]:
+    """The method once for each run of it among the extractors, with what gives it its input."""
+    loaded = [(choice, runs.load(choice)) for choice in choices if runs.is_run(choice)]
+    matching = [(choice, run) for choice, run in loaded if run.recipe.method == name]
+    if not matching:
+        others = "".join(f" {run.name} is a run of {run.recipe.method}." for _, run in loaded)
+        raise InputError(f"{name} needs the workdir of its training among the extractors.{others}")
+    trained = TRAINED[name]
+    for choice, run in matching:
+        recipe = run.recipe
+        if trained.fixed_ways and (other := [n for n in ways if n != recipe.ways]):
+            raise InputError(
+                f"{run.name} has a {recipe.ways}-way head, and cannot take {some(other)} ways. "
+                f"Set --config.episodes.ways={recipe.ways}, or train another."
+            )
+        model = frozen(trained.model(recipe, run.backbone(), nnx.Rngs(0)), run.weights)
+        source = choice
+        if trained.input == "maps":
+            source = Extractor(
+                run.name, lambda x, m=model: m.maps(x).reshape(len(x), -1), recipe.view
+            )  # type: ignore[misc]
+        elif trained.input == "pixels":
+            source = RawPixels(run.name, recipe.view)
+        title = f"{name}+{recipe.loss}" if recipe.loss else name
+        yield Method(title, trained.learner(recipe, model), built_in=False), source
+
+
+def held_out(dataset: Dataset, run: runs.Run) -> Dataset:
+    """Only the classes that the run neither trained nor validated on."""
+    seen = {*run.recipe.classes["train"], *run.recipe.classes["valid"]}
+    classes = {name: members for name, members in dataset.classes.items() if name not in seen}
+    if len(classes) == len(dataset.classes):
+        return dataset
+    return dataclasses.replace(
+        dataset, classes=classes, subset=f"{dataset.subset} held out".strip()
+    )
+
+
+def refuse_seen_classes(dataset: Dataset, run: runs.Run) -> None:
+    """Names alone may coincide, so they count only in the same dataset, or if most do."""
+    trained_on = set(run.recipe.classes["train"])
+    shared = sorted(trained_on & dataset.classes.keys())
+    same = dataset.name.partition(":")[0] == run.recipe.dataset.partition(":")[0]
+    words = [name for name in shared if not name.isdigit()]
+    if (shared and same) or 2 * len(words) >= min(len(trained_on), len(dataset.classes)):
+        raise _leak(run, f"{len(shared):,} of the classes of {dataset.name} ({some(shared, 3)})")
+
+
+def refuse_seen_images(dataset: Dataset, keys: Sequence[bytes], run: runs.Run) -> None:
+    if count := np.isin(shorten(keys), run.images).sum():
+        raise _leak(run, f"{count:,} of the images that these episodes take from {dataset.name}")
+
+
+def _leak(run: runs.Run, what: str) -> InputError:
+    count = len(run.recipe.classes["test"])
+    offer = f", or on the {count:,} classes that it held out with --config.held_out={run.name}"
+    return InputError(f"{run.name} was trained on {what}. Test on other data{offer * bool(count)}.")

@@ -1,0 +1,101 @@
+"""One update of a model, data-parallel over every device of every process."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from jfsl import runtime
+from jfsl.learners.trained.base import Batch, Loss, Model, Trained
+from jfsl.models.extractors import normalise
+from jfsl.models.runs import Recipe
+from jfsl.models.state import Weights, weights_of, with_weights
+from jfsl.training.batches import HostBatch, jitter
+
+
+class State(NamedTuple):
+    params: Weights
+    statistics: Weights
+    moments: Any
+    step: Array
+
+
+class Stepper:
+    """Batch statistics span the whole batch, so the number of devices changes only the rounding."""
+
+    def __init__(
+        self,
+        method: Trained,
+        recipe: Recipe,
+        model: Model,
+        train: Any,
+        seed: int,
+        loss: Loss | None = None,
+    ) -> None:
+        self._method, self._model, self._seed = method, model, seed
+        self._loss = loss or method.training_loss
+        self._episode = (recipe.ways * recipe.shots, recipe.ways) if method.episodic else (0, 0)
+        self._optimiser, self._augment = method.optimiser(train), train.augment
+        self._dtype = train.precision or ("float32" if runtime.on_cpu() else "bfloat16")
+        self._mesh = jax.sharding.Mesh(jax.devices(), ("image",))
+
+    def start(self) -> State:
+        params = self._method.extend(weights_of(self._model, nnx.Param))
+        statistics = weights_of(self._model, nnx.Not(nnx.Param))
+        state = State(params, statistics, self._optimiser.init(params), jnp.zeros((), jnp.int32))
+        return jax.tree.map(lambda array: self._place(np.asarray(array)), state)
+
+    def weights(self, state: State) -> Weights:
+        """The model's weights, on the host."""
+        params, statistics = jax.device_get((state.params, state.statistics))
+        return jax.device_get(self._method.fold(params)) | statistics
+
+    def to_devices(self, batch: HostBatch) -> HostBatch:
+        return HostBatch(self._place(batch.pixels, None, "image"), self._place(batch.labels))
+
+    def lower(self, state: State, batch: Any) -> jax.stages.Lowered:
+        return runtime.lower(self._step, state, batch)
+
+    def _sharding(self, *axes: str | None) -> jax.NamedSharding:
+        return jax.NamedSharding(self._mesh, jax.P(*axes))
+
+    def _place(self, array: np.ndarray, *axes: str | None) -> Any:
+        return jax.make_array_from_process_local_data(self._sharding(*axes), array)
+
+    def _step(self, state: State, batch: Any) -> tuple[State, Array]:
+        gradient, statistics, loss = self.gradient(state, batch)
+        updates, moments = self._optimiser.update(gradient, state.moments, state.params)
+        params: Any = optax.apply_updates(state.params, updates)
+        result = State(params, statistics, moments, state.step + 1), loss
+        return jax.lax.with_sharding_constraint(result, self._sharding())
+
+    def gradient(self, state: State, batch: Any) -> tuple[Weights, Weights, Array]:
+        """Sums over the step's episodes one at a time, so that memory holds only one."""
+        key = jax.random.fold_in(jax.random.key(self._seed % 2**32), state.step)
+        episodes = (batch.pixels, batch.labels, jax.random.split(key, len(batch.labels)))
+        derive: Callable[..., Any] = jax.value_and_grad(self._episode_loss, has_aux=True)
+
+        def add(carry: tuple[Weights, Weights], episode: Any) -> tuple[Any, Array]:
+            (loss, statistics), gradient = derive(state.params, carry[1], *episode)
+            return (jax.tree.map(jnp.add, carry[0], gradient), statistics), loss
+
+        start = jax.tree.map(jnp.zeros_like, state.params), state.statistics
+        (gradient, statistics), losses = jax.lax.scan(add, start, episodes)
+        return gradient, statistics, losses.mean()
+
+    def _episode_loss(
+        self, params: Weights, statistics: Weights, pixels: Array, labels: Array, key: PRNGKeyArray
+    ) -> tuple[Array, Weights]:
+        model = with_weights(self._model, self._method.fold(params) | statistics)
+        model.train()
+        first, second = jax.random.split(key)
+        images = pixels[: len(labels)].astype(jnp.float32)
+        images = jax.lax.with_sharding_constraint(images, self._sharding("image"))
+        images = normalise(jitter(first, images) if self._augment else images).astype(self._dtype)
+        loss = self._loss(model, Batch(images, labels, *self._episode), second)
+        return loss, weights_of(model, nnx.Not(nnx.Param))
