@@ -34,10 +34,10 @@ def python(*arguments, **environment):
         return Run(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, output.read())
 
 
-def sweep(dataset, workdir, **fields):
+def sweep(dataset, workdir, config="library_40way", **fields):
     flags = [f"--config.{name.replace('__', '.')}={value}" for name, value in fields.items()]
-    config = ["--config=library_40way", f"--config.datasets={dataset}", f"--workdir={workdir}"]
-    return python("-m", "jfsl.main", *config, *flags)
+    flags += [f"--config={config}", f"--config.datasets={dataset}", f"--workdir={workdir}"]
+    return python("-m", "jfsl.main", *flags)
 
 
 def features_file(path, widths, classes=100, per_class=30):

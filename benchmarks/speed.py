@@ -1,6 +1,6 @@
 """Times jfsl through its command line, beside tuned PyTorch, on synthetic inputs.
 
-    python benchmarks/speed.py [head] [sur] [extract]
+    python benchmarks/speed.py [head] [sur] [extract] [train]
 
 Seconds per episode include sampling, Gram matrices and queries. Start-up, compilation and writing
 the report are shown apart, from an empty cache. Run nothing else meanwhile.
@@ -15,6 +15,7 @@ import uuid
 from pathlib import Path
 
 from common import LIBRARY_WIDTHS, features_file, photo_folder, python, sweep
+from tensorboardX.proto.event_pb2 import Event
 
 from jfsl.report.terminal import print_table
 
@@ -69,8 +70,35 @@ def extract(scratch):
         yield row(names, done["seconds"], done["images"], peer("extract", folder, names), run)
 
 
+def train(scratch):
+    """Times the second of two equal stretches of steps, as the run's own log gives it."""
+    for config, size, steps in (
+        ("omniglot:protonet", (105, 105), 200),
+        ("ilsvrc:baseline", (500, 375), 20),
+    ):
+        folder = photo_folder(scratch / config, 20, 20, size)
+        fields = {"train__steps": 2 * steps, "train__check_every": 2 * steps}
+        run, workdir = cold_sweep(
+            scratch, folder, config=f"train_{config}", train__valid_episodes=1, **fields
+        )
+        (log,) = (workdir / "tensorboard").iterdir()
+        times = logged_times(log.read_bytes())
+        theirs = peer("train", config.partition(":")[2], folder, steps)
+        yield row(f"a step of {config}", times[2 * steps] - times[steps], steps, theirs, run)
+
+
+def logged_times(records):
+    """TensorBoard frames each event with its length and two checksums."""
+    times = {}
+    while records:
+        end = 12 + int.from_bytes(records[:8], "little")
+        event, records = Event.FromString(records[12:end]), records[end + 4 :]
+        times.setdefault(event.step, event.wall_time)
+    return times
+
+
 def main():
-    parts = {part.__name__: part for part in (head, sur, extract)}
+    parts = {part.__name__: part for part in (head, sur, extract, train)}
     with tempfile.TemporaryDirectory() as scratch:
         rows = [each for name in sys.argv[1:] or parts for each in parts[name](Path(scratch))]
     print_table(("work", "count", "jfsl ms", "PyTorch ms", "ratio", "other s", "GB"), rows)

@@ -2,13 +2,16 @@
 
     python benchmarks/torch_peers.py head|sur FEATURES.npz WAYS SHOTS EPISODES
     python benchmarks/torch_peers.py extract FOLDER resnet18,resnet34
+    python benchmarks/torch_peers.py train protonet|baseline FOLDER STEPS
 
-It prints seconds per episode or image, and the mean accuracy. One run beforehand warms it up.
+It prints seconds per episode, image or step, and the mean accuracy. One run beforehand warms it up.
 """
 
+import itertools
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -97,9 +100,57 @@ def extract(folder, names):
     return {"seconds": min(timings)}
 
 
+def conv4():
+    def block(inputs):
+        conv = torch.nn.Conv2d(inputs, 64, 3, padding=1, bias=False)
+        return conv, torch.nn.BatchNorm2d(64), torch.nn.MaxPool2d(2), torch.nn.ReLU(inplace=True)
+
+    return torch.nn.Sequential(*(layer for inputs in (3, 64, 64, 64) for layer in block(inputs)))
+
+
+def train(method, folder, steps):
+    """ProtoNet with Conv4 on images in memory, or Baseline with ResNet18 on augmented JPEGs."""
+    layout = {"device": DEVICE, "memory_format": torch.channels_last}
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    if method == "protonet":
+        model, pixels = conv4(), torch.randint(256, (2000, 3, 28, 28), dtype=torch.uint8)
+        answers = torch.arange(5).repeat(QUERIES)
+        draws = (pixels[torch.randint(len(pixels), [80])] for _ in itertools.count())
+        batches = ((normalise(drawn / 255), answers) for drawn in draws)
+    else:
+        model = torchvision.models.resnet18(num_classes=len([*Path(folder).iterdir()]))
+        jitter, flip = transforms.ColorJitter(0.4, 0.4, 0.4), transforms.RandomHorizontalFlip()
+        augment = [
+            transforms.RandomResizedCrop(224),
+            jitter,
+            flip,
+            transforms.ToTensor(),
+            normalise,
+        ]
+        images = torchvision.datasets.ImageFolder(folder, transforms.Compose(augment))
+        sampler = torch.utils.data.RandomSampler(images, num_samples=16 * (steps + 3))
+        workers = 0 if DEVICE == "cpu" else 8
+        batches = iter(
+            torch.utils.data.DataLoader(images, 16, sampler=sampler, num_workers=workers)
+        )
+    adam = torch.optim.Adam(model.to(**layout).parameters(), fused=True)
+    for step, (x, y) in zip(range(-3, steps), batches, strict=False):
+        if not step:
+            started = time.perf_counter()
+        logits = model(x.to(**layout)).flatten(1)
+        if method == "protonet":
+            logits = -torch.cdist(logits[5:], logits[:5]).square()
+        adam.zero_grad()
+        (loss := F.cross_entropy(logits, y.to(DEVICE))).backward()
+        adam.step()
+    return {"loss": loss.item(), "seconds": (time.perf_counter() - started) / steps}
+
+
 if __name__ == "__main__":
     work, source, *rest = sys.argv[1:]
     if work == "extract":
         print(json.dumps(extract(source, rest[0].split(","))))
+    elif work == "train":
+        print(json.dumps(train(source, rest[0], int(rest[1]))))
     else:
         print(json.dumps(episodes({"head": head, "sur": sur}[work], source, *map(int, rest))))

@@ -45,7 +45,7 @@ crashes = jfsl.Learner(fit, crash)
 
 class Trainable(nnx.Module):
     def __init__(self, rngs):
-        self.conv = nnx.Conv(3, 16, (4, 4), strides=4, use_bias=False, rngs=rngs)
+        self.conv = nnx.Conv(3, 16, (13, 13), padding="VALID", use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(16, momentum=0.9, rngs=rngs)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
 

@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.layers import Conv, Features, Maps, max_pool, relu
+from jfsl.models.convolution import max_pool
+from jfsl.models.layers import Conv, Features, Maps, relu
 
 GROUPS = 32
 

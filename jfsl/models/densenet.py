@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.layers import BatchNorm, Features, Maps, conv, max_pool, relu
+from jfsl.models.convolution import max_pool
+from jfsl.models.layers import BatchNorm, Features, Maps, conv, relu
 
 
 class DenseLayer(nnx.Module):

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from jfsl import runtime
 from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
+from jfsl.models.convolution import Maps, plain_convolution
 
-Maps = Float[Array, "batch height width channel"]
 Features = Float[Array, "batch dim"]
 
 
@@ -38,12 +38,6 @@ class Conv(nnx.Module):
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _convolve(x: Maps, kernel: Array, stride: int, use_winograd: bool) -> Maps:
     return winograd.convolve(x, kernel) if use_winograd else plain_convolution(x, kernel, stride)
-
-
-def plain_convolution(x: Maps, kernel: Array, stride: int) -> Maps:
-    padding = [(len(kernel) // 2,) * 2] * 2
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
 
 
 class BatchNorm(nnx.Module):
@@ -77,15 +71,6 @@ def conv(
         return Conv(kernel, None, stride)
     following = BatchNorm(weights, norm, outputs)
     return Conv(kernel * following.scale[:, None, None, None], following.shift, stride)
-
-
-def max_pool(x: Maps) -> Maps:
-    """3×3 with stride 2, padded with zeros. After a ReLU that equals padding with −∞."""
-    _, height, width, _ = x.shape
-    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    # On a CPU these slices run three times as fast as reduce_window.
-    taps = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
-    return functools.reduce(jnp.maximum, taps)
 
 
 def relu(x: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any
 
 from flax import nnx
 
-from jfsl.models.layers import Features, Maps, conv, max_pool, relu
+from jfsl.models.convolution import max_pool
+from jfsl.models.layers import Features, Maps, conv, relu
 
 
 class Block(nnx.Module):

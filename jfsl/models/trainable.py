@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import convolve
+from jfsl.models.convolution import convolve, max_pool
 from jfsl.models.layers import Maps
 from jfsl.models.resnet import ResNet
 
@@ -18,15 +18,27 @@ def conv_kernel(rngs: nnx.Rngs, size: int, inputs: int, outputs: int) -> nnx.Par
     return nnx.Param(deviation * jax.random.normal(rngs.params(), (size, size, inputs, outputs)))
 
 
-def batch_norm(rngs: nnx.Rngs, channels: int) -> nnx.BatchNorm:
-    return nnx.BatchNorm(channels, momentum=0.9, epsilon=1e-5, rngs=rngs)
+class BatchNorm(nnx.BatchNorm):
+    """Written as one scale and shift, which saves a pass over the maps in each direction."""
 
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, momentum=0.9, epsilon=1e-5, rngs=nnx.Rngs(0))
 
-def halve(x: Maps) -> Maps:
-    """A 2×2 max-pool, which drops an odd last row and column."""
-    batch, height, width, channels = x.shape
-    x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    def apply(self, x: Maps, pool: bool = False, running: bool | None = None) -> Maps:
+        """Normalises, and then with `pool` takes the maximum of each 2 × 2 cell."""
+        assert self.scale is not None and self.bias is not None
+        mean, variance = self.mean[...], self.var[...]
+        if not (self.use_running_average if running is None else running):
+            rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+            mean = rows.mean(0)
+            variance = jnp.maximum((rows * rows).mean(0) - mean**2, 0)
+            for average, new in ((self.mean, mean), (self.var, variance)):
+                average[...] += (1 - self.momentum) * (jax.lax.stop_gradient(new) - average[...])
+        factor = self.scale[...] * jax.lax.rsqrt(variance + self.epsilon)
+        if pool:  # Pooling first leaves a quarter of the work. A negative factor seeks the minimum.
+            sign = jnp.where(factor < 0, -1, 1).astype(x.dtype)
+            x = max_pool(x * sign, 2) * sign
+        return (x * factor + (self.bias[...] - mean * factor)).astype(x.dtype)
 
 
 class ConvNorm(nnx.Module):
@@ -42,7 +54,7 @@ class ConvNorm(nnx.Module):
         norm: str = "",
     ) -> None:
         """Starts at random, or from a checkpoint's convolution `name` and BatchNorm `norm`."""
-        self.stride, self.norm = stride, batch_norm(nnx.Rngs(0), outputs)
+        self.stride, self.norm = stride, BatchNorm(outputs)
         if isinstance(source, nnx.Rngs):
             self.kernel = conv_kernel(source, size, inputs, outputs)
             return
@@ -52,8 +64,8 @@ class ConvNorm(nnx.Module):
         for ours, theirs in parts.items():
             getattr(self.norm, ours)[...] = jnp.asarray(source.take(f"{norm}.{theirs}", outputs))
 
-    def __call__(self, x: Maps) -> Maps:
-        return self.norm(convolve(x, self.kernel[...].astype(x.dtype), self.stride)).astype(x.dtype)
+    def __call__(self, x: Maps, pool: bool = False) -> Maps:
+        return self.norm.apply(convolve(x, self.kernel[...].astype(x.dtype), self.stride), pool)
 
 
 class Conv4(nnx.Module):
@@ -65,8 +77,7 @@ class Conv4(nnx.Module):
 
     def __call__(self, x: Maps) -> Maps:
         for index, layer in enumerate(self.layers):
-            # The ReLU commutes with pooling, which leaves it a quarter of the work.
-            x = jax.nn.relu(halve(layer(x)) if index < self.pools else layer(x))
+            x = jax.nn.relu(layer(x, pool=index < self.pools))
         return x
 
 

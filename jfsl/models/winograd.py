@@ -5,6 +5,7 @@ The transforms are those of Lavin and Gray, "Fast Algorithms for Convolutional N
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,28 +25,52 @@ _OUTPUT = np.array(
 )
 
 
-def transform_kernel(kernel: Float[np.ndarray, "3 3 in out"]) -> Float[np.ndarray, "36 in out"]:
+def transform_kernel(kernel: Float[Any, "3 3 in out"]) -> Float[Any, "36 in out"]:
     # Columns come first, as they do once `convolve` has transformed both axes of a tile.
-    both_axes = np.kron(_KERNEL, _KERNEL).astype(np.float32)
-    return (both_axes @ kernel.swapaxes(0, 1).reshape(9, -1)).reshape(36, *kernel.shape[2:])
+    return (_both_axes(_KERNEL) @ kernel.swapaxes(0, 1).reshape(9, -1)).reshape(
+        36, *kernel.shape[2:]
+    )
 
 
 def convolve(
     x: Float[Array, "batch height width in"], kernel: Float[Array, "36 in out"]
 ) -> Float[Array, "batch height width out"]:
     """Equals a convolution with stride 1 and padding 1."""
-    batch, height, width, channels = x.shape
+    batch, height, width, _ = x.shape
     rows, columns = -(-height // 4), -(-width // 4)
-    x = jnp.pad(x, ((0, 0), (1, 4 * rows - height + 1), (1, 4 * columns - width + 1), (0, 0)))
-    x = _mix([x[:, i : i + 4 * rows - 3 : 4] for i in range(6)])
-    x = _mix([x[..., i : i + 4 * columns - 3 : 4, :] for i in range(6)])
-    products = x.reshape(36, -1, channels) @ kernel
-    tiles = jnp.matmul(np.kron(_OUTPUT, _OUTPUT).astype(np.float32), products.reshape(36, -1))
+    tiles = jnp.matmul(_both_axes(_OUTPUT), (_input_tiles(x) @ kernel).reshape(36, -1))
     tiles = tiles.reshape(4, 4, batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
     return tiles.reshape(batch, 4 * rows, 4 * columns, -1)[:, :height, :width]
 
 
-def _mix(taps: Sequence[Array]) -> Array:
+def kernel_gradient(
+    x: Float[Array, "batch height width in"], slope: Float[Array, "batch height width out"]
+) -> Float[Array, "3 3 in out"]:
+    """Carries a gradient with respect to the output back through the same transforms."""
+    _, height, width, outputs = slope.shape
+    slope = jnp.pad(slope, ((0, 0), (0, -height % 4), (0, -width % 4), (0, 0)))
+    slope = _mix([slope[:, i::4] for i in range(4)], _OUTPUT.T.tolist())
+    slope = _mix([slope[..., i::4, :] for i in range(4)], _OUTPUT.T.tolist()).reshape(
+        36, -1, outputs
+    )
+    gradient = jnp.matmul(_both_axes(_KERNEL).T, (_input_tiles(x).mT @ slope).reshape(36, -1))
+    return gradient.reshape(3, 3, -1, outputs).swapaxes(0, 1)
+
+
+def _both_axes(transform: np.ndarray) -> np.ndarray:
+    return np.kron(transform, transform).astype(np.float32)
+
+
+def _input_tiles(x: Float[Array, "batch height width in"]) -> Float[Array, "36 tile in"]:
+    _, height, width, channels = x.shape
+    rows, columns = -(-height // 4), -(-width // 4)
+    x = jnp.pad(x, ((0, 0), (1, 4 * rows - height + 1), (1, 4 * columns - width + 1), (0, 0)))
+    x = _mix([x[:, i : i + 4 * rows - 3 : 4] for i in range(6)])
+    x = _mix([x[..., i : i + 4 * columns - 3 : 4, :] for i in range(6)])
+    return x.reshape(36, -1, channels)
+
+
+def _mix(taps: Sequence[Array], matrix: Sequence[Sequence[int]] = _INPUT) -> Array:
     return jnp.stack(
-        [sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in _INPUT]
+        [sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in matrix]
     )

@@ -146,7 +146,7 @@ def _check_fields(train: Any, dataset: Dataset, folder: str) -> None:
         raise InputError(f"train.resize must be 0, for whole images, or at least {train.size}.")
     if not len(train.beta) == len(train.auxiliary_temperature) == 2:
         raise InputError(
-            "train.beta and train.auxiliary_temperature take two values each: for one shot and more."
+            "train.beta and train.auxiliary_temperature take two values: for one shot, and more."
         )
     if train.init == "resnet18" != train.backbone:
         raise InputError(

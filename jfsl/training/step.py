@@ -85,7 +85,9 @@ class Stepper:
             return (jax.tree.map(jnp.add, carry[0], gradient), statistics), loss
 
         start = jax.tree.map(jnp.zeros_like, state.params), state.statistics
-        (gradient, statistics), losses = jax.lax.scan(add, start, episodes)
+        (gradient, statistics), losses = jax.lax.scan(
+            add, start, episodes, unroll=len(batch.labels) == 1
+        )
         return gradient, statistics, losses.mean()
 
     def _episode_loss(

@@ -14,7 +14,7 @@ from jfsl.learners.trained.base import Dense, Model, Trained, class_means
 from jfsl.models.convolution import convolve
 from jfsl.models.layers import Maps
 from jfsl.models.runs import Recipe
-from jfsl.models.trainable import batch_norm, conv_kernel, halve
+from jfsl.models.trainable import BatchNorm, conv_kernel
 
 
 class Relation(nnx.Module):
@@ -25,7 +25,7 @@ class Relation(nnx.Module):
         if min(height, width) < 4:
             raise InputError(f"RelationNet needs maps of 4 × 4 or more, not {height} × {width}.")
         self.first, self.second = conv_kernel(rngs, 3, 2 * dim, dim), conv_kernel(rngs, 3, dim, dim)
-        self.norms = nnx.List(batch_norm(rngs, dim) for _ in range(2))
+        self.norms = nnx.List(BatchNorm(dim) for _ in range(2))
         self.hidden = Dense.fresh(rngs, (height // 4) * (width // 4) * dim, 8)
         self.output = Dense.fresh(rngs, 8, 1)
 
@@ -33,9 +33,10 @@ class Relation(nnx.Module):
         # Convolving a concatenation is a sum, so each map is convolved once and not once per pair.
         for_prototypes, for_queries = jnp.split(self.first[...], 2, axis=2)
         x = convolve(queries, for_queries)[:, None] + convolve(prototypes, for_prototypes)
-        x = self.norms[0](x.reshape(-1, *x.shape[2:]), use_running_average=False)
-        x = convolve(jax.nn.relu(halve(x)), self.second[...])
-        x = jax.nn.relu(halve(self.norms[1](x, use_running_average=False)))
+        x = jax.nn.relu(self.norms[0].apply(x.reshape(-1, *x.shape[2:]), pool=True, running=False))
+        x = jax.nn.relu(
+            self.norms[1].apply(convolve(x, self.second[...]), pool=True, running=False)
+        )
         x = self.output(jax.nn.relu(self.hidden(x.reshape(len(x), -1))))
         return x.reshape(len(queries), len(prototypes))
 
