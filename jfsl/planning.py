@@ -102,7 +102,7 @@ def open_all(
     def open_one(place: Place) -> None:
         opened[place] = open_dataset(*place)
 
-    opening = [functools.partial(open_one, place) for place in dict.fromkeys(places)]
+    opening: list[Any] = [functools.partial(open_one, place) for place in dict.fromkeys(places)]
     all_of([*opening, *(functools.partial(check, opened) for check in checks)])
     return opened
 

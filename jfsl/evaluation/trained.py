@@ -1,6 +1,7 @@
 """Training runs in a sweep: their methods, and the classes that they must not be tested on."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from jfsl.errors import InputError, some
 from jfsl.features.identity import shorten
 from jfsl.learners.methods import Method
 from jfsl.learners.trained import TRAINED
-from jfsl.learners.trained.base import frozen
+from jfsl.learners.trained.base import Model, frozen
 from jfsl.models import runs
 from jfsl.models.extractors import Extractor
+from jfsl.models.layers import Features, Maps
 
 
 class RawPixels(NamedTuple):
@@ -45,13 +47,15 @@ def trained_methods(
         model = frozen(trained.model(recipe, run.backbone(), nnx.Rngs(0)), run.weights)
         source = choice
         if trained.input == "maps":
-            source = Extractor(
-                run.name, lambda x, m=model: m.maps(x).reshape(len(x), -1), recipe.view
-            )  # type: ignore[misc]
+            source = Extractor(run.name, functools.partial(_flat_maps, model), recipe.view)
         elif trained.input == "pixels":
             source = RawPixels(run.name, recipe.view)
         title = f"{name}+{recipe.loss}" if recipe.loss else name
         yield Method(title, trained.learner(recipe, model), built_in=False), source
+
+
+def _flat_maps(model: Model, images: Maps) -> Features:
+    return model.maps(images).reshape(len(images), -1)
 
 
 def held_out(dataset: Dataset, run: runs.Run) -> Dataset:

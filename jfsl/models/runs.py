@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,10 +78,11 @@ def new_backbone(name: str, rngs: nnx.Rngs) -> Any:
         return BACKBONES[name](rngs)
     if not plugins.is_reference(name):
         raise unknown("backbone", name, BACKBONES, " Or give your own as package.module:name.")
-    own: Callable[..., Any] = plugins.resolve(name)
-    if inspect.isclass(own) or inspect.isfunction(own):
+    own = plugins.resolve(name)
+    if callable(own) and not isinstance(own, nnx.Module):
+        # NNX's metaclass hides a constructor's signature.
         takes = inspect.signature(own.__init__ if inspect.isclass(own) else own).parameters
-        own = own(rngs=rngs) if "rngs" in takes else own()
+        own = own(**{"rngs": rngs} if "rngs" in takes else {})
     if not isinstance(own, nnx.Module):
         raise InputError(f"The backbone {name} must be a Flax NNX module, or build one.")
     return nnx.clone(own)

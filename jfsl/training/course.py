@@ -45,7 +45,7 @@ class Course:
             "conv4_maps" if keeps_maps else train.backbone,
             train.size,
             train.resize or None,
-            *dataclasses.astuple(setting),
+            **dataclasses.asdict(setting),
             dataset=dataset.name,
             classes={name: list(part.classes) for name, part in self.parts.items()},
             outputs=turns * len(self.parts["train"].classes),

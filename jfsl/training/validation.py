@@ -1,5 +1,7 @@
 """Scores a model during training, on held-out classes, through the sweeps' runner."""
 
+import math
+
 import numpy as np
 from jaxtyping import Array
 
@@ -9,7 +11,7 @@ from jfsl.data.episodes import Setting
 from jfsl.features.pixels import Pixels
 from jfsl.learners.runner import Runner
 from jfsl.learners.supply import Supply, Table
-from jfsl.learners.trained.base import Model, Trained, frozen, map_shape
+from jfsl.learners.trained.base import Model, Trained, frozen
 from jfsl.models.extractors import normalise
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights
@@ -31,9 +33,7 @@ class Validation:
         listing = dataset.examples
         self._pixels = Pixels([listing[index] for index in used], recipe.view)
 
-        maps = map_shape(recipe, model.backbone)
-        width = {"features": maps[-1], "maps": np.prod(maps), "pixels": 3 * recipe.size**2}
-        table = Table(len(used), {"run": int(width[method.input])}, self._read)
+        table = Table(len(used), {"run": math.prod(method.input_shape(recipe, model))}, self._read)
         learner = method.learner(recipe, model)
         self._runner = Runner(learner, table.widths, recipe.ways, self._episodes)
         self._supply = Supply(learner, table, 0, self._compiler)

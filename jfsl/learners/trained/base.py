@@ -92,13 +92,17 @@ class Trained:
         state = self.fit(model, key, support, labels, batch.mask)
         return mean_cross_entropy(self.score(model, state, queries), answers)
 
+    def input_shape(self, recipe: Recipe, model: Model) -> tuple[int, ...]:
+        maps = map_shape(recipe, model.backbone)
+        shapes = {"features": maps[-1:], "maps": maps, "pixels": (recipe.size, recipe.size, 3)}
+        return shapes[self.input]
+
     def learner(self, recipe: Recipe, model: Model) -> Learner:
         """The test-time rule, on flat rows. Its weights are those that it needs of the model's."""
-        maps = map_shape(recipe, model.backbone)
-        shape = {"features": maps[-1:], "maps": maps, "pixels": (recipe.size, recipe.size, 3)}
+        shape = self.input_shape(recipe, model)
 
         def shaped(rows: Array) -> Array:
-            rows = rows.reshape(len(rows), *shape[self.input])
+            rows = rows.reshape(len(rows), *shape)
             return normalise(rows) if self.input == "pixels" else rows
 
         def fit(weights: Weights, key: PRNGKeyArray, support: Array, *rest: Any) -> Any:
