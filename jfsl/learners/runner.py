@@ -16,7 +16,9 @@ from jfsl.learners.supply import Supply, from_blocks
 from jfsl.memo import remembered
 
 MAX_CHUNK = 1024
-_CPU_CACHE_BYTES = 8 * 2**20
+# A CPU batches small episodes while they stay in its cache. It takes larger ones in turn, where a
+# chunk only spreads the cost of a call, and a batch axis would cost copies of every matrix.
+_SMALL_EPISODE_BYTES, _BATCHED_BYTES, _IN_TURN_BYTES = 2**20, 8 * 2**20, 64 * 2**20
 # While it is fitted, a state has a gradient, two moments and some scratch space beside it.
 _STATE_COPIES = 6
 
@@ -68,10 +70,9 @@ class Runner:
         )
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
         # Two at once can take every thread and hang, so such learners take episodes in turn.
-        in_turn = "@lapack_" in (text := lowered.as_text())
-        # Batched over weights, convolutions become grouped ones, which a CPU runs slowly.
-        in_turn |= runtime.on_cpu() and "stablehlo.convolution" in text
+        in_turn = "@lapack_" in lowered.as_text()
         held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
+        in_turn |= runtime.on_cpu() and held > _SMALL_EPISODE_BYTES
         return runtime.digest(lowered, *jax.tree.leaves(learner.weights)).hex(), in_turn, int(held)
 
     def outcomes(
@@ -109,9 +110,10 @@ class Runner:
         each = self._bytes + supply.bytes_per_episode(self._images)
         fitting = max(runtime.memory_budget() // each, 1)
         if runtime.on_cpu():
-            # Small chunks stay in the cache, and each keeps about one core busy.
+            # Each chunk keeps about one core busy.
+            room = _IN_TURN_BYTES if self._in_turn else _BATCHED_BYTES
             workers = min(max(runtime.cores() // jax.local_device_count(), 1), fitting)
-            size = min(_CPU_CACHE_BYTES // each, fitting // workers, most // workers)
+            size = min(room // each, fitting // workers, most // workers)
         else:
             # The host prepares one chunk while the devices run another.
             workers = min(2, fitting)
