@@ -17,10 +17,10 @@ _PRETRAINED = {"init": "baseline", "pretrain_steps": 1500}
 RECIPES: dict[str, dict[str, Any]] = {
     "baseline": {"steps": 3000, "check_every": 1000},
     "baseline_pp": {"steps": 3000, "check_every": 1000},
-    "protonet": {"steps": 3000},
+    "protonet": {"steps": 9000},
     "matchingnet": {"steps": 2000},
     "relationnet": {"steps": 2000},
-    "maml": {"steps": 3000},
+    "maml": {"steps": 10_000},
     "meta_transfer": {"steps": 1000, **_PRETRAINED},
     "feat": {"steps": 1000, "lr": 2e-3, "backbone_lr_share": 0.1, **_PRETRAINED},
 }
