@@ -45,8 +45,8 @@ crashes = jfsl.Learner(fit, crash)
 
 class Trainable(nnx.Module):
     def __init__(self, rngs):
-        self.conv = nnx.Conv(3, 16, (13, 13), padding="VALID", use_bias=False, rngs=rngs)
-        self.norm = nnx.BatchNorm(16, momentum=0.9, rngs=rngs)
+        self.conv = nnx.Conv(3, 128, (13, 13), padding="VALID", use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(128, momentum=0.9, rngs=rngs)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
 
     def __call__(self, images):

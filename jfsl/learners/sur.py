@@ -42,7 +42,7 @@ class _Geometry(NamedTuple):
 
     @classmethod
     def of(cls, images: Blocks, centroids: Blocks) -> "_Geometry":
-        products = jnp.stack([c @ x.T for x, c in zip(images, centroids, strict=True)])
+        products = jnp.stack([x @ c.T for x, c in zip(images, centroids, strict=True)]).mT
         norms = (jnp.stack([(x * x).sum(1) for x in blocks]) for blocks in (images, centroids))
         return cls(products, *norms)
 

@@ -96,7 +96,9 @@ def _radar(axes: Any, results: Sequence[Result], names: Names, colours: Mapping[
         axes.plot(angles, ring, "o-", ms=3, lw=1.3, color=colours[row])
     axes.set_theta_zero_location("N")
     axes.set_xticks(angles[:-1], [name.replace(" (", "\n(") for name in datasets])
-    axes.set(ylim=(0, 100), yticks=(25, 50, 75))
+    axes.tick_params(axis="x", pad=12)
+    axes.set_ylim(max(min(result.accuracy for result in results) - 15, 0), None)
+    axes.yaxis.set_major_locator(matplotlib.ticker.MaxNLocator(4))
 
 
 def _importance_charts(tables: Tables) -> Iterator[Chart]:
