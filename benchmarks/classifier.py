@@ -6,12 +6,15 @@ python benchmarks/classifier.py features/*.npz --plot docs/reliability.png
 import argparse
 import functools
 import itertools
+import time
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from jfsl import runtime
 from jfsl.data.episodes import Setting
+from jfsl.features.network import batch_size, load_networks
 from jfsl.learners.methods import METHODS
 from jfsl.prediction import model
 from jfsl.prediction.solver import Solver
@@ -52,6 +55,17 @@ def measure(*arguments):
     return right.mean(), error, listed.mean(), unlisted.mean(), curve
 
 
+@functools.cache
+def milliseconds(name, batches=20):
+    """A network's own time for one image, with every core busy as in extraction."""
+    (network,) = load_networks(name)
+    pixels = np.zeros((batch_size(), 224, 224, 3), np.uint8)
+    np.asarray(network(pixels))
+    started = time.perf_counter()
+    list(runtime.in_threads(lambda _: np.asarray(network(pixels)), range(batches), runtime.cores()))
+    return 1e3 * (time.perf_counter() - started) / (batches * len(pixels))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
@@ -77,11 +91,15 @@ def main():
     blocks = [name for name in next(iter(data.values())) if name != "labels"]
     pairs = [(DEFAULT[0], name) for name in blocks if name != DEFAULT[0]]
     rows = [
-        ("+".join(chosen), *(f"{each:.1%}" for each in (*scores, np.mean(scores))))
+        (
+            "+".join(chosen),
+            f"{sum(map(milliseconds, chosen)):.0f}",
+            *(f"{each:.1%}" for each in (*scores, np.mean(scores))),
+        )
         for chosen in (*([name] for name in blocks), *pairs, blocks)
         for scores in [[measure(arrays, chosen, 20, 3, 25)[0] for arrays in data.values()]]
     ]
-    print_table(("extractors, at 20-way 3-shot", *data, "mean"), rows)
+    print_table(("extractors, at 20-way 3-shot", "ms", *data, "mean"), rows)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,7 @@ def test_a_bad_reply_is_never_kept(data, offer, archive, tmp_path, checked):
         assert "dtd.tgz" in data("texture", status=1)
         assert not [path for path in (tmp_path / "data").rglob("*") if path.is_file()]
     offer("dtd.tgz", archive, checksum)
+    storage.write_bytes(tmp_path / "data/texture/.DS_Store", b"")
     assert "24 images" in data("texture")
 
 

@@ -100,4 +100,6 @@ def _publish(staged: Path, folder: Path) -> None:
         url.fs.put(f"{staged}/", url.path, recursive=True)
         (folder / UNFINISHED_MARK).unlink()
     else:
+        for name in storage.listed(folder):  # Such as .DS_Store, in a folder made by hand.
+            (folder / name).replace(staged / name)
         staged.replace(folder)
