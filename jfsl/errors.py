@@ -45,6 +45,8 @@ def run_command(command: Callable[[], object]) -> int:
     """Returns a command's exit status. What the user can mend is printed without a traceback."""
     try:
         command()
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        return 141
     except (InputError, OSError, MemoryError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         advice = ". Free some space, and run the same command to carry on." if full else ""

@@ -56,6 +56,11 @@ def real_images(reference, tmp_path_factory):
     return folder
 
 
+def large_but(quick, cases):
+    """Leaves all but the quick cases to `pytest -m large`."""
+    return [pytest.param(case, marks=[pytest.mark.large] * (case not in quick)) for case in cases]
+
+
 def pretrained(name):
     try:
         return load_extractor(name)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import finish, picture, pretrained, start_python
+from conftest import finish, large_but, picture, pretrained, start_python
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import correlate
@@ -52,7 +52,7 @@ def assert_same_features(torch, name, model, forward, size):
     np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", LIBRARY)
+@pytest.mark.parametrize("name", large_but(("resnet18", "resnet50", "densenet121"), LIBRARY))
 def test_library_matches_torchvision(torch, name):
     model = torchvision_model(torch, name)
     body = model.features if "dense" in name else torch.nn.Sequential(*list(model.children())[:-2])

@@ -66,7 +66,7 @@ def test_the_linear_head_follows_pytorch():
 
 
 def test_the_features_that_carry_the_classes_matter(tmp_path, sweep):
-    rng, labels = np.random.default_rng(0), np.repeat(np.arange(8), range(20, 28))
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(8), range(200, 208))
     for name, telling in (("a", "first"), ("b", "first"), ("c", "second")):
         blocks = {
             k: rng.normal(0, 1, (len(labels), w))

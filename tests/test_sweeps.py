@@ -46,6 +46,7 @@ def test_every_method_is_reported_and_ensembles_share_their_fits(photos, sweep, 
     )
 
 
+@pytest.mark.large
 def test_flowers_accuracy_is_the_papers(real_images, sweep):
     pretrained("resnet18")
     fields = {"episodes__ways": 5, "episodes__queries": 15, "episodes__count": 200}

@@ -8,13 +8,22 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import accuracies, finish, make_folder, picture, pretrained, read_csv, start_python
+from conftest import (
+    accuracies,
+    finish,
+    large_but,
+    make_folder,
+    picture,
+    pretrained,
+    read_csv,
+    start_python,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from test_scale import start_cluster
 
 import jfsl
-from jfsl import main
+from jfsl import main, runtime
 from jfsl.config import load_config
 from jfsl.curriculum import plan_training
 from jfsl.data.dataset import Dataset
@@ -68,7 +77,7 @@ def latest(workdir):
         return int(folder.name), ocp.load_checkpointables(folder, target)["state"]["params"]
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", large_but(("baseline", "relationnet", "feat"), TRAINED))
 def test_every_method_trains_and_is_tested_on_unseen_classes(train, tmp_path, method):
     train(
         f"train_omniglot:{method}",
@@ -161,6 +170,15 @@ def test_a_run_serves_any_sweep_but_never_its_own_training_classes(
     assert not embedded
 
 
+def test_an_accelerators_choices_run_too(train, tmp_path, monkeypatch):
+    """On a CPU, but with plain convolutions, bfloat16, and episodes in large batches."""
+    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
+    monkeypatch.setattr(runtime, "memory_budget", lambda: 2**30)
+    train(train__backbone="conv4", train__size=17, methods="protonet,sur")
+    assert all(float(row["accuracy"]) > 55 for row in read_csv(tmp_path / "run/results.csv"))
+
+
+@pytest.mark.large
 def test_one_config_trains_and_tests_a_table(train, tmp_path, photos):
     output = train("train_omniglot:baseline", episodes__ways="2,3", train__backbone="conv4")
     assert output.count("trained in") == 1 and len(read_csv(tmp_path / "run/results.csv")) == 2

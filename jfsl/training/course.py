@@ -110,9 +110,8 @@ def split_classes(dataset: Dataset, train: Any, ways: int, seed: int) -> dict[st
     chosen["train"] = [name for group in order for name in groups[group]]
     if len(chosen["train"]) < ways:
         raise InputError(
-            f"{ways} ways need {ways} classes each for training, validation"
-            f"{' and testing' * bool(train.test_share)}, but {dataset.name} has "
-            f"{len(dataset.classes)}."
+            f"{ways} ways need {ways} classes to train on, and as many in each held-out part, "
+            f"but {dataset.name} has {len(dataset.classes)}."
         )
     return {
         part: dataclasses.replace(
