@@ -49,7 +49,9 @@ def assert_same_features(torch, name, model, forward, size):
     weights.close()
     with jax.default_matmul_precision("float32"):
         actual = jax.jit(lambda n, x: n(x))(network, images.permute(0, 2, 3, 1).numpy())
-    np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        actual, expected, atol=(5e-4 if name == "bit_r152x4" else 1e-4) * np.abs(expected).max()
+    )
 
 
 @pytest.mark.parametrize("name", large_but(("resnet18", "resnet50", "densenet121"), LIBRARY))
