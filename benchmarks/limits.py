@@ -37,7 +37,7 @@ def many_photos(scratch):
 
 
 def wide_fit(scratch):
-    for widths in ((384, 512), (512, 512, 2048, 1024)):
+    for widths in ((384, 512), (512, 512, 2048, 1024), LIBRARY_WIDTHS):
         file = features_file(scratch / "wide.npz", widths, 1000, 20)
         run = python(*JFSL, "fit", file, "-o", scratch / "wide")
         yield f"fit, 1,000 × 20 rows of {sum(widths):,} features", run
