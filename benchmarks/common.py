@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -59,12 +60,16 @@ def features_file(path, widths, classes=100, per_class=30):
 
 def photo_folder(root, classes, per_class, size=(667, 500), seed=0):
     """JPEG files of smooth shapes under grain, which decode about as slowly as photos."""
-    rng = np.random.default_rng(seed)
-    grain = rng.integers(0, 24, (*size[::-1], 3), np.uint8)
-    for label in range(classes):
+    grain = np.random.default_rng(seed).integers(0, 24, (*size[::-1], 3), np.uint8)
+
+    def write(label):
+        rng = np.random.default_rng([seed, label])
         (root / f"class{label}").mkdir(parents=True)
         for number in range(per_class):
             shapes = Image.fromarray(rng.integers(0, 230, (12, 16, 3), np.uint8)).resize(size)
             photo = Image.fromarray(np.asarray(shapes) + grain)
             photo.save(root / f"class{label}/{number}.jpg", quality=88)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(classes)))
     return root

@@ -1,107 +1,102 @@
-"""Times jfsl through its command line, beside tuned PyTorch, on synthetic inputs.
+"""Times every feature on the hardware at hand, beside tuned PyTorch and the hardware's limit.
 
-    python benchmarks/speed.py [head] [sur] [extract] [train]
+    python benchmarks/speed.py [--short] [--output TABLE.md] [PART ...]
 
-Seconds per episode include sampling, Gram matrices and queries. Start-up, compilation and writing
-the report are shown apart, from an empty cache. Run nothing else meanwhile.
+It needs the extra `reference` and no network. Run nothing else meanwhile.
 """
 
-import csv
+import argparse
 import json
 import os
 import sys
 import tempfile
-import uuid
 from pathlib import Path
 
-from common import LIBRARY_WIDTHS, features_file, photo_folder, python, sweep
-from tensorboardX.proto.event_pb2 import Event
+import ours
+from cases import LIBRARY, OTHER_ARCHITECTURES, PARTS
+from common import python
 
-from jfsl.report.terminal import print_table
-
+HERE = Path(__file__).parent
+HEADER = (
+    *("Work", "Count", "jfsl, ms", "Peer, ms", "Ratio", "Limit, ms", "Accuracy"),
+    *("Python, s", "Command, s"),
+)
 # Without these, PyTorch spends much of its time faulting in memory that it has just freed.
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
-def peer(*arguments):
-    run = python(Path(__file__).with_name("torch_peers.py"), *arguments, **TUNED_MALLOC)
-    return json.loads(run.output.splitlines()[-1])["seconds"]
+def results(*arguments, **environment):
+    lines = python(*arguments, **environment).output.splitlines()
+    return [json.loads(line[7:]) for line in lines if line.startswith("RESULT ")]
 
 
-def cold_sweep(scratch, dataset, **fields):
-    workdir = scratch / uuid.uuid4().hex
-    os.environ["JFSL_CACHE"] = str(workdir / "cache")
-    return sweep(dataset, workdir, **fields), workdir
+def peer(task, *arguments):
+    return results("-m", "peers", task, json.dumps(arguments), **TUNED_MALLOC)
 
 
-def row(work, ours, count, theirs, run):
-    times = (f"{1e3 * seconds:,.2f}" for seconds in (ours / count, theirs))
-    rest = f"{run.seconds - ours:.1f}", f"{run.gigabytes:.1f}"
-    return work, count, *times, f"{theirs * count / ours:,.2f}×", *rest
+def empty_cache(scratch):
+    os.environ["JFSL_CACHE"] = tempfile.mkdtemp(dir=scratch)
 
 
-def episodes(scratch, file, method, ways, shots, count, theirs):
-    fields = {"episodes__ways": ways, "episodes__shots": shots, "episodes__count": count}
-    run, workdir = cold_sweep(scratch, file, methods=method, **fields)
-    (result,) = csv.DictReader((workdir / "results.csv").read_text().splitlines())
-    return row(f"{method}, {ways}-way {shots}-shot", float(result["seconds"]), count, theirs, run)
+def command_seconds(case, scratch):
+    """From an empty cache, and then with the compiled programs but no features or records."""
+    empty_cache(scratch)
+    for _ in range(2):
+        ours.forget_features()
+        with tempfile.TemporaryDirectory() as workdir:
+            yield python("-m", *ours.command(case, workdir)).seconds
 
 
-def head(scratch):
-    file = features_file(scratch / "library.npz", LIBRARY_WIDTHS)
-    for shots in (1, 5):
-        theirs = peer("head", file, 40, shots, 2)
-        yield episodes(scratch, file, "library", 40, shots, 6, theirs)
-        yield episodes(scratch, file, "library_span", 40, shots, 600, theirs)
+def row(case, own, theirs, commands, machine):
+    def figure(value):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value else ""
+
+    each = own.get("seconds", 0) / case.count
+    rate = machine["narrow_flops" if theirs.get("narrow") and not case.flops else "flops"]
+    limit = max((case.flops or theirs.get("flops", 0)) / rate, case.moved / machine["bandwidth"])
+    peer_each = theirs.get("seconds", 0)
+    figures = (case.count, 1e3 * each, 1e3 * peer_each, each and peer_each / each, 1e3 * limit)
+    accuracies = [result["accuracy"] for result in (own, theirs) if "accuracy" in result]
+    pairs = (
+        " / ".join(f"{v:.1f}" for v in values) for values in (accuracies, own["walls"], commands)
+    )
+    return case.title + " (easyfsl)" * (case.peer == "easyfsl"), *map(figure, figures), *pairs
 
 
-def sur(scratch):
-    file = features_file(scratch / "bank.npz", [512] * 8)
-    for ways in (5, 40):
-        yield episodes(scratch, file, "sur", ways, 5, 600, peer("sur", file, ways, 5, 30))
-
-
-def extract(scratch):
-    folder = photo_folder(scratch / "photos", 10, 20)
-    for names in ("resnet18", "resnet50", "resnet18,resnet34,densenet121"):
-        fields = {"extractors": names, "methods": "ncc", "episodes__ways": 5}
-        run, workdir = cold_sweep(scratch, folder, **fields)
-        done = json.loads((workdir / "config.json").read_text())["embedding"]
-        yield row(names, done["seconds"], done["images"], peer("extract", folder, names), run)
-
-
-def train(scratch):
-    """Times the second of two equal stretches of steps, as the run's own log gives it."""
-    for config, size, steps in (
-        ("omniglot:protonet", (105, 105), 200),
-        ("ilsvrc:baseline", (500, 375), 20),
-    ):
-        folder = photo_folder(scratch / config, 20, 20, size)
-        fields = {"train__steps": 2 * steps, "train__check_every": 2 * steps}
-        run, workdir = cold_sweep(
-            scratch, folder, config=f"train_{config}", train__valid_episodes=1, **fields
-        )
-        (log,) = (workdir / "tensorboard").iterdir()
-        times = logged_times(log.read_bytes())
-        theirs = peer("train", config.partition(":")[2], folder, steps)
-        yield row(f"a step of {config}", times[2 * steps] - times[steps], steps, theirs, run)
-
-
-def logged_times(records):
-    """TensorBoard frames each event with its length and two checksums."""
-    times = {}
-    while records:
-        end = 12 + int.from_bytes(records[:8], "little")
-        event, records = Event.FromString(records[12:end]), records[end + 4 :]
-        times.setdefault(event.step, event.wall_time)
-    return times
+def table(parts, short, scratch):
+    weights = scratch / "weights"
+    os.environ.update(JFSL_WEIGHTS=str(weights), HF_HUB_OFFLINE="1", TQDM_DISABLE="1")
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
+    names = (
+        (*LIBRARY, *OTHER_ARCHITECTURES[short:]) if {"extraction", "commands"} & {*parts} else ()
+    )
+    (machine,) = peer("prepare", str(weights), names)
+    wide, narrow, copy = (machine[key] / 1e9 for key in ("flops", "narrow_flops", "bandwidth"))
+    mixed = f" ({narrow:,.0f} in bfloat16)" * machine["gpu"]
+    yield f"{machine['name']}: {wide:,.0f} GFLOP/s{mixed}, and {copy:,.0f} GB/s in a copy.\n"
+    yield f"| {' | '.join(HEADER)} |\n|---{'|--:' * (len(HEADER) - 1)}|"
+    for part in parts:
+        cases = list(PARTS[part](scratch, machine["gpu"], short))
+        empty_cache(scratch)
+        own = results(HERE / "ours.py", json.dumps([cases, short]))
+        theirs = peer("measure", cases, short) if part != "commands" else [{}] * len(cases)
+        for case, *both in zip(cases, own, theirs, strict=True):
+            commands = [] if short and part != "commands" else list(command_seconds(case, scratch))
+            yield f"| {' | '.join(row(case, *both, commands, machine))} |"
 
 
 def main():
-    parts = {part.__name__: part for part in (head, sur, extract, train)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--short", action="store_true", help="fewer cases, and fewer commands")
+    parser.add_argument("--output", type=argparse.FileType("w"))
+    flags = parser.parse_args()
+    if strangers := set(flags.parts) - set(PARTS):
+        parser.error(f"there is no part {min(strangers)}")
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [each for name in sys.argv[1:] or parts for each in parts[name](Path(scratch))]
-    print_table(("work", "count", "jfsl ms", "PyTorch ms", "ratio", "other s", "GB"), rows)
+        for line in table(flags.parts or list(PARTS), flags.short, Path(scratch)):
+            for file in filter(None, (sys.stdout, flags.output)):
+                print(line, file=file, flush=True)
 
 
 if __name__ == "__main__":

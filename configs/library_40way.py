@@ -23,5 +23,5 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "paper"):
         raise unknown("variant", variant, ["paper"])
     config = paper_config() if variant else default_config()
-    config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
+    config.episodes.update(ways=(40,), shots=(1, 5))
     return config

@@ -11,5 +11,5 @@ from jfsl.config import paper_config
 def get_config() -> ConfigDict:
     config = paper_config()
     config.study = "importance"
-    config.episodes = {"ways": (40,), "shots": (1,), "queries": 1, "count": 50}
+    config.episodes.update(ways=(40,), shots=(1,), queries=1, count=50)
     return config

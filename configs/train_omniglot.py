@@ -31,7 +31,7 @@ def get_config(method: str = "protonet") -> ConfigDict:
         raise unknown("method to train", method, RECIPES)
     config = default_config()
     config.datasets, config.methods = ("omniglot",), (method,)
-    config.episodes = {"ways": (5,), "shots": (1,), "queries": 15, "count": 600}
+    config.episodes.update(ways=(5,), shots=(1,))
     config.train.update(method=method, backbone="conv4", size=28, resize=0, batch_size=64)
     config.train.update(augment=False, rotations=True, test_share=0.2, check_every=500)
     config.train.update(RECIPES[method])

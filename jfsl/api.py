@@ -14,7 +14,7 @@ from jfsl.data.stored import from_arrays
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import stored_inputs
-from jfsl.evaluation.plan import Plan, Sweep
+from jfsl.evaluation.plan import Plan, Sweep, choose_settings
 from jfsl.features.extraction import features_of
 from jfsl.features.network import load_networks
 from jfsl.storage import as_path
@@ -45,6 +45,7 @@ def evaluate(
     queries: int = 15,
     episodes: int = 600,
     seed: int = 0,
+    sampler: str = "fixed",
     workdir: str | Path | None = None,
 ) -> Any:
     """Scores a method on the episodes that a sweep with this seed would draw.
@@ -53,13 +54,15 @@ def evaluate(
         features: One array per extractor, as `extract` returns them, or a single array.
         labels: Each row's class.
         method: A name, `package.module:name` or a `Learner`.
+        sampler: "meta_dataset" draws ways, shots and queries anew for each episode.
         workdir: Where to record episodes, so that another call computes only what is new.
 
     Returns:
         A `Result`. The methods that fit each extractor alone (`single`, `single_span` and
         `ncc_single`) return a dictionary with one per extractor.
     """
-    sweep = Sweep.of([method], [ways], [shots], queries, episodes, seed)
+    settings = choose_settings(sampler, [ways], [shots], queries)
+    sweep = Sweep.of([method], settings, episodes, seed)
     plan = Plan(sweep, from_arrays("features", features, labels))
     with tempfile.TemporaryDirectory() as scratch:
         cells = Cells(plan, stored_inputs(plan), as_path(workdir or scratch) / "records")

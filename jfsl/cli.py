@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags["overrides"] = rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return run_command(lambda: importlib.import_module(f"jfsl.commands.{name}").run(**flags))
+    module = f"jfsl.commands.{name.replace('-', '_')}"
+    return run_command(lambda: importlib.import_module(module).run(**flags))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", "build one page, with Markdown and LaTeX tables, from finished runs")
     report.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     report.add_argument("--output", "-o", metavar="FILE.html", help="default: report.html")
+
+    sur = command("import-sur", "turn the SUR authors' checkpoints into a bank of extractors")
+    sur.add_argument("weights", metavar="FOLDER", help="their all_weights.zip, unpacked")
+    sur.add_argument("--output", "-o", required=True, metavar="BANK")
     return parser
 
 

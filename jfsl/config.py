@@ -28,6 +28,7 @@ def default_config() -> ConfigDict:
     config.default_extractors = ("resnet18", "resnet34", "densenet121")
     config.methods = ("library_span", "ridge", "sur", "ncc")
     config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
+    config.episodes.sampler = "fixed"  # Or meta_dataset, which draws ways, shots and queries.
     config.head_settings = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
     config.study = ""  # "search" or "importance", in place of the methods.
     config.search = {
@@ -46,6 +47,7 @@ def default_config() -> ConfigDict:
         "pretrain_steps": 0,
         "size": 224,
         "resize": 256,  # Before the centre crop; 0 sees whole images.
+        "aligned": False,  # Whether whole images are resized as in Meta-Dataset.
         "augment": True,
         "rotations": False,
         "steps": -1,  # Episodes or batches; -1 goes by epochs.
@@ -57,12 +59,22 @@ def default_config() -> ConfigDict:
         "temperature": 64.0,  # FEAT's, like the next two, which are for one shot and for more.
         "auxiliary_temperature": (64.0, 32.0),
         "beta": (0.01, 0.1),
+        "members": 20,  # Of the ensemble in robust and robust_dist.
         "precision": "",  # By default float32 on a CPU, and bfloat16 on an accelerator.
         "check_every": 100,
         "valid_episodes": 100,
         "valid_share": 0.1,
         "test_share": 0.0,
         "test_on": (),
+        "layers": (),  # Sets of layers, such as 7-12, to test as blocks in place of the output.
+    }
+    # With something to compare here, each of `datasets` is a domain with a network of its own.
+    config.bank = {
+        "compare": (),  # Any of networks, film, union, reduced and others.
+        "without": (),  # The domains that the reduced bank lacks.
+        "trained": "",  # A bank to test, in place of training one.
+        "job": 0,  # Which share of the trainings to take.
+        "jobs": 1,
     }
     # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
     config.cells = ()
@@ -80,7 +92,7 @@ def paper_config() -> ConfigDict:
     )
     config.default_extractors = LIBRARY
     config.methods = ("library",)
-    config.episodes = {"ways": (5, 20, 40), "shots": (1,), "queries": 15, "count": 600}
+    config.episodes.update(ways=(5, 20, 40), shots=(1,))
     return config
 
 
@@ -141,7 +153,7 @@ def sweeps_of(config: ConfigDict) -> list[ConfigDict]:
 
 
 def trains(config: ConfigDict) -> bool:
-    return any(sweep.train.method for sweep in sweeps_of(config))
+    return any(sweep.train.method or sweep.bank.compare for sweep in sweeps_of(config))
 
 
 def _updated(config: ConfigDict, changes: Any) -> ConfigDict:

@@ -14,14 +14,14 @@ from ml_collections import ConfigDict
 
 from jfsl import cluster, memo, runtime, storage
 from jfsl.config import complete, trains
-from jfsl.errors import InputError
+from jfsl.errors import InputError, some
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import extracted_inputs, pixel_inputs, stored_inputs
 from jfsl.evaluation.results import Result, Tables
 from jfsl.evaluation.trained import RawPixels, refuse_seen_images
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
-from jfsl.features.network import Network, load_networks
+from jfsl.features.network import Network, networks_of
 from jfsl.planning import STUDIES, Job, plan_jobs, print_plan
 from jfsl.report.files import write_results
 from jfsl.report.terminal import print_results, print_study
@@ -55,10 +55,10 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
 
 def dry_run(config: ConfigDict) -> None:
     """Checks a config and prints its cells."""
-    if trains(config):
-        _train(complete(config), "WORKDIR", dry=True)
+    sweep = _train(complete(config), "WORKDIR", dry=True) if trains(config) else complete(config)
+    if sweep is None:
         return
-    jobs = plan_jobs(complete(config))
+    jobs = plan_jobs(sweep)
     _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
     print_plan(jobs)
 
@@ -66,15 +66,20 @@ def dry_run(config: ConfigDict) -> None:
 def _train(config: ConfigDict, workdir: str, dry: bool = False) -> ConfigDict | None:
     """Returns the sweep that tests what was trained, if the config asks for one."""
     # Orbax and Grain take seconds to import.
+    from jfsl.bank import plan_bank
     from jfsl.curriculum import plan_training
-    from jfsl.training.loop import train
+    from jfsl.training.loop import is_finished, train
 
-    courses, test = plan_training(config, workdir)
-    _say(*(course.describe() for course in courses))
-    if not dry:
-        _check_workdir(storage.as_path(workdir))
-        for course in courses:
-            train(course)
+    courses, test, own = (plan_bank if config.bank.compare else plan_training)(config, workdir)
+    _say(*(course.describe() for course in own))
+    if dry:
+        return None if courses else test
+    _check_workdir(storage.as_path(workdir))
+    for course in own:
+        train(course)
+    if waiting := [c.folder for c in courses if c not in own and not is_finished(c)]:
+        _say(f"Other jobs still train {some(waiting)}. The last to finish runs the test.")
+        return None
     return test
 
 
@@ -87,7 +92,7 @@ def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any
         for run in plan.runs:
             refuse_seen_images(plan.dataset, keys[plan], run)
         if isinstance(chosen[0], RawPixels):
-            inputs[plan] = pixel_inputs(plan, keys[plan], *chosen[0])
+            inputs[plan] = pixel_inputs(plan, keys[plan], chosen[0].name, chosen[0].view)
     pictures = [job for job in pictures if job.plan not in inputs]
     networks = _networks(pictures)
     _check_workdir(workdir)
@@ -120,17 +125,12 @@ def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any
 def _networks(jobs: list[Job]) -> dict[Any, list[Network]]:
     """Loads each extractor once, for all jobs."""
     choices: list[Any] = []
-    loaded: dict[tuple[int, bool], Network] = {}
-    for job in jobs:
-        new = [choice for choice in job.extractors if choice not in choices]
-        for choice, network in zip(new, load_networks(new) if new else (), strict=True):
-            loaded[len(choices), False], loaded[len(choices), True] = (
-                network,
-                network.seeing_whole(),
-            )
-            choices.append(choice)
+    for choice in (choice for job in jobs for choice in job.extractors):
+        choices += [choice] * (choice not in choices)
+    cropped = networks_of(choices)
+    loaded = {False: cropped, True: [network.seeing_whole() for network in cropped]}
     return {
-        plan: [loaded[choices.index(choice), plan.dataset.whole] for choice in chosen]
+        plan: [loaded[plan.dataset.whole][choices.index(choice)] for choice in chosen]
         for plan, chosen in jobs
     }
 
@@ -185,7 +185,7 @@ def _report(
 
 
 def _say(*lines: str) -> None:
-    if not cluster.index():
+    if lines and not cluster.index():
         print(*lines, sep="\n", flush=True)
 
 

@@ -50,6 +50,8 @@ def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
         raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
     elif flags.distributed:
         cluster.detect(trains(config))
+    if config.bank.jobs > 1 and not flags.workdir:
+        raise InputError("The jobs of one bank need the same --workdir.")
     mark = hashlib.sha256(ascii(config.to_dict()).encode()).hexdigest()[:8]
     default = f"runs/{Path(flags.config.partition(':')[0]).stem}-{mark}"
     if experiment.run(config, flags.workdir or default) and config.datasets == ("synthetic",):

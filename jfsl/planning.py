@@ -4,24 +4,23 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from jfsl.config import sweeps_of
+from jfsl.data import named
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
-from jfsl.data.named import data_folder
 from jfsl.data.sources import open_dataset
 from jfsl.data.stored import choose_blocks
 from jfsl.errors import InputError, all_of, unknown
 from jfsl.evaluation import importance, search, trained
-from jfsl.evaluation.plan import Plan, Sweep
+from jfsl.evaluation.plan import Plan, Sweep, settings_of
 from jfsl.learners.methods import head_methods
 from jfsl.learners.settings import read_settings
 from jfsl.learners.trained import TRAINED
-from jfsl.models import extractors, runs
+from jfsl.models import choices, runs
 from jfsl.report.terminal import print_table
 from jfsl.storage import as_path
 
@@ -34,13 +33,9 @@ class Job(NamedTuple):
     extractors: tuple[Any, ...]  # For stored features, the names of blocks.
 
 
-def weights_folder(config: ConfigDict) -> Path:
-    return data_folder(config.data_dir) / "weights"
-
-
 def image_extractors(config: ConfigDict) -> list[Any]:
-    chosen = config.extractors or config.default_extractors
-    return extractors.with_weights_from(weights_folder(config), chosen)
+    chosen = choices.as_choices(config.extractors or config.default_extractors)
+    return choices.with_weights_from(named.weights_folder(config.data_dir), chosen)
 
 
 def plan_jobs(whole: ConfigDict) -> list[Job]:
@@ -66,15 +61,10 @@ def plan_jobs(whole: ConfigDict) -> list[Job]:
 def print_plan(jobs: Sequence[Job]) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         for plan, chosen in jobs:
-            named = plan.dataset.blocks or isinstance(chosen[0], trained.RawPixels)
-            names = (
-                [getattr(c, "name", c) for c in chosen]
-                if named
-                else extractors.extractor_names(chosen)
-            )
+            names = chosen if plan.dataset.blocks else choices.extractor_names(chosen)
             for method in plan.sweep.methods:
                 for s in plan.sweep.settings:
-                    cell = (plan.dataset.name, method.name, "+".join(names), s.ways, s.shots)
+                    cell = (plan.dataset.name, method.name, "+".join(names), *s.cells)
                     yield *cell, s.queries, plan.sweep.count, f"{len(plan.used):,}"
 
     header = ("dataset", "method", "extractors", "ways", "shots", "queries", "episodes", "images")
@@ -86,9 +76,9 @@ def _check_fields(config: ConfigDict, study: str) -> None:
         raise InputError("A study is set for a whole config, not for one of its cells.")
     if study and study not in STUDIES:
         raise unknown("study", study, STUDIES)
-    Sweep.from_config(config, ["ncc" if _is_trained(m) else m for m in config.methods])
-    if not config.datasets:
-        raise InputError("Give at least one dataset.")
+    Sweep.from_config(config, [method for method in config.methods if not is_trained(method)])
+    if not (config.datasets and config.methods):
+        raise InputError("Give at least one value each for datasets and methods.")
     if min(config.max_classes, config.max_per_class) < 0:
         raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
 
@@ -111,32 +101,32 @@ def _open_with_weights(configs: Sequence[ConfigDict]) -> dict[Place, Dataset]:
     def check_weights(config: ConfigDict, opened: dict[Place, Dataset]) -> None:
         for source in map(str, config.datasets):
             dataset = opened.get((source, config.data_dir))
-            if not dataset.blocks if dataset else source.partition(":")[0] in DATASETS:
-                return extractors.check_available(image_extractors(config))
+            if not dataset.blocks if dataset else named.parse(source).name in DATASETS:
+                return choices.check_available(image_extractors(config))
 
     places = [(str(source), c.data_dir) for c in configs for source in c.datasets]
     return open_all(places, [functools.partial(check_weights, config) for config in configs])
 
 
-def _is_trained(method: Any) -> bool:
+def is_trained(method: Any) -> bool:
     return isinstance(method, str) and method in TRAINED
 
 
 def _jobs(config: ConfigDict, dataset: Dataset) -> list[Job]:
     stored = bool(dataset.blocks)
     chosen = choose_blocks(dataset, config.extractors) if stored else image_extractors(config)
-    own_runs = [runs.load(choice) for choice in chosen if not stored and runs.is_run(choice)]
+    own_runs = [] if stored else choices.runs_among(chosen)
     for run in own_runs:
         trained.refuse_seen_classes(dataset, run)
     if config.study:
         sweeps = list(STUDIES[config.study].sweeps(config, dataset, chosen))
     else:
         methods = _methods(config, dataset)
-        others = [method for method in methods if stored or not _is_trained(method)]
+        others = [method for method in methods if stored or not is_trained(method)]
         sweeps = [
             (Sweep.from_config(config, [method]), [source])
             for name in dict.fromkeys(method for method in methods if method not in others)
-            for method, source in trained.trained_methods(name, chosen, config.episodes.ways)
+            for method, source in trained.trained_methods(name, own_runs, settings_of(config))
         ]
         sweeps += [(Sweep.from_config(config, others), chosen)] if others else []
     return [Job(Plan(sweep, dataset, own_runs), tuple(blocks)) for sweep, blocks in sweeps]
@@ -147,8 +137,8 @@ def _methods(config: ConfigDict, dataset: Dataset) -> list[Any]:
         return list(config.methods)
     file = as_path(config.head_settings)
     settings, searched_on = read_settings(file / "head_settings.csv" if file.is_dir() else file)
-    name, _, split = dataset.name.partition(":")
-    for other_name, _, other_split in (other.partition(":") for other in searched_on):
+    name, split, _ = named.parse(dataset.name)
+    for other_name, other_split, _ in map(named.parse, searched_on):
         if name == other_name and (split == other_split or not (split and other_split)):
             raise InputError(
                 f"{file} was searched on {name}, so testing on {dataset.name} would flatter it. "

@@ -20,15 +20,39 @@ import numpy as np
 import psutil
 import threadpoolctl
 
+from jfsl.errors import unknown
 from jfsl.storage import cache_dir
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _PAGE_ROWS = 64
+_PRECISIONS = ("float32", "mixed")
+
+if platform.libc_ver()[0] == "glibc":
+    # XLA's CPU runtime allocates its scratch space on every call. glibc would hand it back to the
+    # kernel each time, and faulting it in again takes as long as the arithmetic. This must come
+    # before any thread has an arena of its own, since those keep nothing past 64 MB.
+    _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+    for _option in ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**29), (_ARENA_MAX, 1)):
+        ctypes.CDLL(None).mallopt(*_option)
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def mixed_precision() -> bool:
+    """Whether the library's networks and the exact head may use 16 bits."""
+    chosen = os.environ.get("JFSL_PRECISION") or "float32"
+    if chosen not in _PRECISIONS:
+        raise unknown("JFSL_PRECISION", chosen, _PRECISIONS)
+    return chosen == "mixed"
+
+
+def runs_triton() -> bool:
+    """Pallas's GPU kernels need NVIDIA's Ampere or later."""
+    device = jax.local_devices()[0]
+    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
 
 
 def cores() -> int:
@@ -68,7 +92,7 @@ def settings() -> str:
     """All that tracing depends on, besides the function and its arguments."""
     prepare()
     flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
-    return f"{jax.default_backend()} {sorted(flags.items())}"
+    return f"{jax.default_backend()} {mixed_precision()} {runs_triton()} {sorted(flags.items())}"
 
 
 def _sharding(*axes: str) -> jax.NamedSharding:
@@ -102,22 +126,16 @@ def spread(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
 
 @functools.cache
 def prepare() -> None:
-    """Keeps compiled programs between runs, and freed memory between calls."""
+    """Keeps compiled programs between runs."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if platform.libc_ver()[0] == "glibc":
-        # XLA's CPU runtime allocates its scratch space on every call. glibc would hand it back to
-        # the kernel each time, and faulting it in again takes as long as the arithmetic.
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**29), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
-def lower(function: Callable[..., Any], *examples: Any) -> jax.stages.Lowered:
+def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> jax.stages.Lowered:
     # By default GPUs multiply in TF32 and TPUs in bfloat16, and results would depend on the device.
     with jax.default_matmul_precision("float32"):
-        return jax.jit(function).lower(*examples)
+        return jax.jit(function, donate_argnums=donated).lower(*examples)
 
 
 def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

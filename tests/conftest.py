@@ -15,7 +15,7 @@ import jfsl
 from jfsl import main, runtime, storage
 from jfsl.features import network
 from jfsl.learners import runner
-from jfsl.models.extractors import load_extractor
+from jfsl.models.choices import load_extractor
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS.parent.parent / "shared"
@@ -142,13 +142,13 @@ def accuracies(rows):
 @pytest.fixture
 def embedded(monkeypatch):
     """Lists every image that reaches a network, as (extractor, pixels)."""
-    seen, call = [], network.Network.__call__
+    seen, call = [], network.Program.__call__
 
     def spy(self, pixels):
         seen.extend((self.name, image.tobytes()) for image in np.asarray(pixels) if image.any())
         return call(self, pixels)
 
-    monkeypatch.setattr(network.Network, "__call__", spy)
+    monkeypatch.setattr(network.Program, "__call__", spy)
     return seen
 
 

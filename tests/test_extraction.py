@@ -71,7 +71,7 @@ def test_other_weights_code_or_preprocessing_never_reuse_features():
 
 
 def test_an_interrupted_extraction_keeps_its_work(tmp_path, embedded, monkeypatch):
-    folder, call = make_folder(tmp_path, count=200, classes="ab"), network.Network.__call__
+    folder, call = make_folder(tmp_path, count=200, classes="ab"), network.Program.__call__
 
     def interrupted(self, pixels):
         if len(embedded) >= 200:
@@ -79,7 +79,7 @@ def test_an_interrupted_extraction_keeps_its_work(tmp_path, embedded, monkeypatc
         return call(self, pixels)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(network.Network, "__call__", interrupted)
+        patch.setattr(network.Program, "__call__", interrupted)
         jfsl.extract(folder, own.small)
     embedded.clear()
     assert len(jfsl.extract(folder, own.small)["small"]) == 400

@@ -232,3 +232,18 @@ def test_every_product_is_in_full_precision_and_nothing_calls_the_host(name):
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
     assert "callback" not in text
+
+
+@pytest.mark.parametrize("method", ["nearest_mean", "finetune"])
+def test_the_rules_shared_with_easyfsl_give_its_scores(method):
+    torch, theirs = pytest.importorskip("torch"), pytest.importorskip("easyfsl.methods")
+    support, labels, queries = episode()
+    support, queries = ([0.05 * block for block in blocks] for blocks in (support, queries))
+    model = theirs.Finetune() if method == "finetune" else theirs.PrototypicalNetworks()
+    model.process_support_set(torch.tensor(np.hstack(support)), torch.tensor(labels))
+    expected = model(torch.tensor(np.hstack(queries))).numpy()
+    if method == "nearest_mean":
+        expected = np.sum(np.hstack(queries) ** 2, 1, keepdims=True) - expected**2
+    np.testing.assert_allclose(
+        scorer(method)(support, labels, unpadded(labels), queries), expected, atol=1e-4
+    )

@@ -3,6 +3,7 @@
 import http.server
 import os
 import pickle
+import re
 import threading
 
 import jax
@@ -18,7 +19,8 @@ import jfsl
 from jfsl import runtime
 from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.extractors import LIBRARY, PRETRAINED, load_extractor
+from jfsl.models.choices import load_extractor
+from jfsl.models.extractors import LIBRARY, PRETRAINED, normalise
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,39 @@ def test_library_matches_torchvision(torch, name):
     model = torchvision_model(torch, name)
     body = model.features if "dense" in name else torch.nn.Sequential(*list(model.children())[:-2])
     assert_same_features(torch, name, model, lambda x: body(x).mean((2, 3)), size=64)
+
+
+@pytest.mark.parametrize("name", large_but(("resnet18",), ("resnet18", "densenet121")))
+def test_layers_match_torchvisions(torch, tmp_path, embedded, name):
+    model, expected = torchvision_model(torch, name), []
+    torch.save(model.state_dict(), tmp_path / "weights.pth")
+    for path, module in model.named_modules():
+        if re.fullmatch(r"layer\d\.\d|features\.(transition\d\.norm|norm5)", path):
+            module.register_forward_hook(lambda _, __, maps: expected.append(maps.mean((2, 3))))
+    pixels = jfsl.View()(image := picture(0, 0))
+    model(torch.tensor(normalise(pixels[None])).permute(0, 3, 1, 2))
+    features = jfsl.extract(image, f"{name}@2-{len(expected)}={tmp_path}/weights.pth")
+    assert len(embedded) == 1
+    for layer, theirs in enumerate(expected[1:], 2):
+        np.testing.assert_allclose(
+            features[f"{name}@{layer}"], theirs, atol=1e-4 * theirs.abs().max()
+        )
+    with pytest.raises(jfsl.InputError, match=f"layers 1 to {len(expected)}"):
+        jfsl.extract(image, f"{name}@9={tmp_path}/weights.pth")
+
+
+def test_a_classifier_on_layers_is_saved_and_opens(torch, tmp_path, photos):
+    torch.save(torchvision_model(torch, "resnet18").state_dict(), tmp_path / "weights.pth")
+    fitted = jfsl.FewShotClassifier(f"resnet18@3-4={tmp_path}/weights.pth", "ncc").fit(photos)
+    fitted.save(tmp_path / "model")
+    opened = jfsl.FewShotClassifier.load(tmp_path / "model")
+    np.testing.assert_array_equal(opened.predict_proba(photos), fitted.predict_proba(photos))
+    for choice, cause in (
+        ("own:small@1", "no method `intermediates`"),
+        ("resnet18@4-3", "no layers"),
+    ):
+        with pytest.raises(jfsl.InputError, match=cause):
+            jfsl.extract(photos, choice)
 
 
 def test_the_accelerators_path_matches_too(torch, monkeypatch):

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -290,3 +291,44 @@ def test_tfds_records_give_the_results_of_the_same_files(photos, tmp_path, sweep
     assert accuracies(from_records) == accuracies(sweep(tmp_path / "same"))
     shutil.rmtree(folder)
     assert "tfds build toy" in sweep("tfds:toy", fails=True, data_dir=tmp_path / "data")
+
+
+def test_meta_dataset_prepares_each_dataset_in_its_own_way(tmp_path):
+    for name in ("omniglot", "aircraft", "mnist", "cifar100", "texture"):
+        write(name, tmp_path)
+    boxes = "".join(f"{c}{n} 1 2 30 20\n" for c, n in CELLS)
+    (tmp_path / "aircraft/fgvc-aircraft-2013b/data/images_box.txt").write_text(boxes)
+    enlarged = picture(0, 1, (32, 32)).resize((84, 84), examples.Image.Resampling.LANCZOS)
+    for name, count, first in (
+        ("omniglot", 18, 255 - pixels(0, 0)),
+        ("aircraft", 18, pixels(0, 0)[2:20, 1:30]),
+        ("cifar100", 9, enlarged),
+        ("texture", 18, pixels(0, 0)),
+    ):
+        prepared = open_dataset(f"md:{name}", str(tmp_path)).examples
+        assert len(prepared) == count
+        np.testing.assert_array_equal(decoded(prepared[0]), first)
+    assert open_dataset("md:mnist", str(tmp_path)).sizes.sum() == 5
+    both = [open_dataset(name, str(tmp_path)).examples[0] for name in ("omniglot", "md:omniglot")]
+    assert np.ptp(jfsl.extract(both, "own:small")["own:small"], axis=0).max() > 0.1
+    make_folder(tmp_path / "cifar10")
+    for source, cause in (("md:cifar10", "publisher's own files"), ("md:fc100", "part of Meta")):
+        with pytest.raises(jfsl.InputError, match=cause):
+            open_dataset(source, str(tmp_path))
+
+
+def test_meta_datasets_imagenet_has_its_hierarchy_and_no_duplicates(reference, tmp_path):
+    published, own = reference / "spec/splits/meta-dataset", tmp_path / "splits/ilsvrc"
+    own.mkdir(parents=True)
+    for file in (*published.glob("*_duplicates.txt"), *published.glob("*/ilsvrc_2012_dataset_*")):
+        shutil.copy(file, own)
+    listed = set(
+        re.findall(r"(?m)^n\d+/(n\d+_\d+.JPEG)", "\n".join(map(Path.read_text, own.glob("*.txt"))))
+    )
+    classes = splits.read_splits("ilsvrc", [*own.glob("*.json")])["train"]
+    files = [*(f"{name}_0.JPEG" for name in classes), *listed]
+    (tmp_path / "ilsvrc").mkdir()
+    (tmp_path / "ilsvrc/ILSVRC2012_img_train.tar").write_bytes(tarred(dict.fromkeys(files, b"x")))
+    plain, prepared = (open_dataset(p + "ilsvrc:train", str(tmp_path)) for p in ("", "md:"))
+    assert len(listed) == 403 and plain.sizes.sum() > prepared.sizes.sum() == 712
+    assert max(map(len, prepared.nodes)) == 712

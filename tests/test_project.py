@@ -10,14 +10,14 @@ from jfsl import main
 
 ROOT = TESTS.parent
 FLOW = (
-    ("errors", "storage", "memo", "rows", "runtime", "cluster", "plugins"),
+    ("errors", "storage", "memo", "rows", "runtime", "cluster", "plugins", "formats"),
     ("data",),
     ("models",),
     ("features",),
     ("learners",),
     ("training", "evaluation", "prediction"),
     ("report", "config", "api", "classifier"),
-    ("planning", "curriculum", "experiment"),
+    ("planning", "curriculum", "bank", "experiment"),
     ("commands",),
     ("main", "cli", "__init__"),
 )

@@ -15,7 +15,7 @@ from jfsl import Result, cli
 from jfsl.models.extractors import LIBRARY
 from jfsl.prediction import contact_sheet
 from jfsl.prediction.labelling import Prediction
-from jfsl.report import page, published, stored
+from jfsl.report import chowdhury, page, stored
 
 HOSTILE = r"<script>alert(1)<\script> $x_1$ & 5% | *b*"
 
@@ -54,7 +54,7 @@ def browser():
     ],
 )
 def test_published_figures_mark_what_differs(changes, figure):
-    assert published.figure(result(**changes)) == figure
+    assert chowdhury.figure(result(**changes)) == figure
 
 
 def test_differences_are_paired_and_only_where_episodes_match():

@@ -41,7 +41,8 @@ def test_noise_scores_at_chance_and_signal_above_it(method):
 
 
 @pytest.mark.parametrize(
-    "method", ["library_span", "soft_ensemble_span", "sur", "ridge", "library"]
+    "method",
+    ["library_span", "soft_ensemble_span", "sur", "ncc", "nearest_mean", "ridge", "library"],
 )
 def test_results_do_not_depend_on_chunks_or_routes(method, monkeypatch):
     def run():

@@ -141,7 +141,7 @@ def test_a_finished_sweep_reads_no_image_and_no_weight(photos, sweep, tmp_path, 
     torch.save(torchvision.models.resnet18().state_dict(), file)
     first = sweep(photos, extractors=f"resnet18={file}")
     with monkeypatch.context() as patch:
-        for name in ("data.examples.load", "models.extractors.load_extractor"):
+        for name in ("data.examples.load", "models.bundles.load_extractor"):
             patch.setattr(f"jfsl.{name}", lambda *arguments: pytest.fail("it was read"))
         assert sweep(photos, workdir=sweep.workdir, extractors=f"resnet18={file}") == first
     torch.save(torchvision.models.resnet18().state_dict(), file)

@@ -1,5 +1,7 @@
 """Each trained method's loss and gradient, against PyTorch code written from its description."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -14,8 +16,8 @@ from jfsl.models.convolution import convolve
 from jfsl.models.runs import Recipe
 from jfsl.models.state import weights_of
 from jfsl.models.trainable import Conv4, ResNet18
-from jfsl.training.batches import HostBatch, enhance
-from jfsl.training.step import Stepper
+from jfsl.training.augmentation import enhance
+from jfsl.training.step import Input, Stepper
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -142,19 +144,20 @@ def feat_loss(w, x, y):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_the_loss_and_gradient_are_pytorchs(name):
-    method, rng, train = TRAINED[name], np.random.default_rng(0), default_config().train
+    method, rng, config = TRAINED[name], np.random.default_rng(0), default_config()
     recipe = Recipe(name, "conv4", 20, None, WAYS, SHOTS, QUERIES, "", {}, 201, "", 0.3, (8, 4))
     backbone = Conv4(nnx.Rngs(0), pools=2 if method.input == "maps" else 4)
     model = method.model(recipe, backbone, nnx.Rngs(1))
     model.set_attributes(rate=0.0, raise_if_not_found=False)
-    train.augment = False
-    stepper = Stepper(method, recipe, model, train, 0)
+    config.train.augment = False
+    fields = {"method": method, "recipe": recipe, "config": config, "loss": None, "steps": 1}
+    stepper = Stepper(types.SimpleNamespace(**fields, teacher=lambda: None), model)
     state = stepper.start()
     params = {k: v + rng.normal(0, 0.02, v.shape).astype("f4") for k, v in state.params.items()}
     labels = np.tile(np.arange(WAYS), (method.episodes_per_step, SHOTS + QUERIES))
     pixels = rng.integers(0, 256, (*labels.shape, 20, 20, 3), np.uint8)
     gradient, statistics, loss = jax.jit(stepper.gradient)(
-        state._replace(params=params), HostBatch(pixels, labels)
+        state._replace(params=params), Input(pixels, labels, {})
     )
 
     w = {key: torch.tensor(np.asarray(value), requires_grad=True) for key, value in params.items()}

@@ -29,9 +29,9 @@ from jfsl.curriculum import plan_training
 from jfsl.data.dataset import Dataset
 from jfsl.learners.trained import TRAINED
 from jfsl.models import runs
-from jfsl.training.batches import HostBatch, random_box
+from jfsl.training.augmentation import random_box
 from jfsl.training.course import split_classes
-from jfsl.training.step import Stepper
+from jfsl.training.step import Input, Stepper
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,9 @@ def test_one_config_trains_and_tests_a_table(train, tmp_path, photos):
             )
     (tmp_path / "weights").mkdir()
     (tmp_path / "weights/resnet18.pth").touch()
-    courses, test = plan_training(load_config("train_table", [("data_dir", str(tmp_path))]), "runs")
+    courses, test, _ = plan_training(
+        load_config("train_table", [("data_dir", str(tmp_path))]), "runs"
+    )
     budgets = {course.folder: course.steps for course in courses}
     assert (len(budgets), len(test.cells)) == (26, 32)
     assert (budgets["runs/maml_20way_1shot"], budgets["runs/protonet_40way_1shot"]) == (
@@ -219,12 +221,12 @@ def test_the_ilsvrc_config_takes_real_steps(train, tmp_path, method):
 @pytest.mark.large
 def test_a_40_way_5_shot_maml_step_needs_under_40_gb(tmp_path):
     make_folder(tmp_path / "ilsvrc", map(str, range(80)), count=10)
-    (course,), _ = plan_training(
+    (course,), *_ = plan_training(
         load_config("train_ilsvrc:maml,40,5", [("data_dir", str(tmp_path))]), "run"
     )
-    stepper = Stepper(course.method, course.recipe, course.new_model(), course.config.train, 0)
-    batch = HostBatch(
-        jax.ShapeDtypeStruct((4, 400, 224, 224, 3), "u1"), jax.ShapeDtypeStruct((4, 400), "i4")
+    stepper = Stepper(course, course.new_model())
+    batch = Input(
+        jax.ShapeDtypeStruct((4, 400, 224, 224, 3), "u1"), jax.ShapeDtypeStruct((4, 400), "i4"), {}
     )
     memory = stepper.lower(stepper.start(), batch).compile().memory_analysis()
     total = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes

@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jfsl import storage
-from jfsl.config import load_config, parse_overrides, sweeps_of
+from jfsl.config import load_config, parse_overrides, sweeps_of, trains
 from jfsl.data import downloads, named, splits
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.sources import open_dataset
 from jfsl.errors import InputError, all_of, unknown
-from jfsl.models import extractors
-from jfsl.models.extractors import with_weights_from
-from jfsl.planning import image_extractors, weights_folder
+from jfsl.models import choices
+from jfsl.planning import image_extractors
 from jfsl.report.terminal import print_table
+from jfsl.training.course import ported_start
 
 
 def run(
@@ -25,7 +26,7 @@ def run(
 ) -> None:
     names = [name for given in names for name in given.split(",")]
     for name in names:
-        if name.partition(":")[0] not in DATASETS:
+        if named.parse(name).name not in DATASETS:
             raise unknown("dataset", name, DATASETS)
     fields = parse_overrides(overrides)
     if fields and not config:
@@ -42,11 +43,15 @@ def run(
                 task = functools.partial(_dataset, source, sweep.data_dir, mirror)
                 tasks[source, sweep.data_dir] = task
             if not all(str(source).endswith(".npz") for source in sweep.datasets):
-                folder = weights_folder(sweep)
-                ported = with_weights_from(folder, ["resnet18"] * (sweep.train.init == "resnet18"))
-                for choice in ported if sweep.train.method else image_extractors(sweep):
+                folder = named.weights_folder(sweep.data_dir)
+                for choice in _needed_weights(sweep):
                     tasks[repr(choice), str(folder)] = functools.partial(_weights, choice, folder)
     all_of(tasks.values())
+
+
+def _needed_weights(sweep: Any) -> list[Any]:
+    chosen = [ported_start(sweep)] if trains(sweep) else image_extractors(sweep)
+    return [choices.split_layer(choice)[0] for choice in chosen if choices.built_in(choice)]
 
 
 def _print_list(data_dir: Path) -> None:
@@ -63,24 +68,22 @@ def _print_list(data_dir: Path) -> None:
 
 
 def _dataset(source: str, data_dir: str, mirror: str) -> None:
-    name, root = source.partition(":")[0], named.data_folder(data_dir)
+    (name, _, prepared), root = named.parse(source), named.data_folder(data_dir)
     if name in DATASETS:
         entry, folder = DATASETS[name], root / name
         if entry.downloads and not named.is_present(name, root):
             print(f"Downloading {name} ({entry.gigabytes:g} GB) into {folder}", flush=True)
             downloads.install(entry.downloads, folder, functools.partial(named.read, name), mirror)
         if named.is_present(name, root):
-            splits.split_files(name, root, mirror)
+            splits.split_files(name, root, mirror, duplicates=prepared)
     print(open_dataset(source, str(root) if name in DATASETS else data_dir).describe())
 
 
-def _weights(choice: object, folder: Path) -> None:
-    name = extractors.extractor_name(choice)
-    if name not in extractors.PRETRAINED:
-        return
-    extractors.check_available([choice])
-    extractors.load_extractor(choice)  # This downloads the weights, and checks every tensor.
-    file = extractors.weights_file(choice)
+def _weights(choice: str, folder: Path) -> None:
+    name = choices.extractor_name(choice)
+    choices.check_available([choice])
+    choices.load_extractor(choice)  # This downloads the weights, and checks every tensor.
+    file = choices.weights_file(choice)
     assert file
     # Weights that the config gives by their path are the user's to move.
     if choice == name:

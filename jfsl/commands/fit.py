@@ -7,7 +7,7 @@ from jfsl.commands.outputs import check_output
 from jfsl.data.sources import open_path
 from jfsl.data.stored import choose_blocks
 from jfsl.features.identity import describe_copies
-from jfsl.models.extractors import PRETRAINED, as_choices
+from jfsl.models.choices import as_choices, pretraining
 from jfsl.prediction import saved
 from jfsl.prediction.model import Examples, Model, fit_features, fit_images
 from jfsl.prediction.review import Review, review
@@ -81,7 +81,7 @@ def _print_suspects(model: Model, held_out: Review, names: Sequence[str]) -> Non
 
 def _print_shares(model: Model) -> None:
     rows = [
-        (name, PRETRAINED[name].trained_on if name in PRETRAINED else "-", f"{share:.0%}")
+        (name, pretraining(name) or "-", f"{share:.0%}")
         for name, share in zip(model.solver.widths, model.shares, strict=True)
     ]
     print_table(("extractor", "trained on", "counts for"), rows, words=2)

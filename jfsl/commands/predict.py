@@ -13,7 +13,7 @@ from jfsl.commands.outputs import check_output, starts_with
 from jfsl.data.sources import image_sources
 from jfsl.data.stored import load_npz
 from jfsl.errors import InputError, some
-from jfsl.models.extractors import beyond_ilsvrc
+from jfsl.models.choices import beyond_ilsvrc
 from jfsl.prediction import contact_sheet, saved
 from jfsl.prediction.labelling import Prediction, label_files, label_rows
 from jfsl.prediction.model import Model

@@ -28,6 +28,11 @@ class Dataset:
     subset: str = ""
     whole: bool = False  # Whether its protocol sees images whole, with no centre crop.
     most_per_class: int = 0  # If set, queries give way so that an episode takes no more.
+    nodes: tuple[frozenset[str], ...] = ()  # The classes under each node of its hierarchy.
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.subset})" if self.subset else self.name
 
     @property
     def examples(self) -> list[Any]:

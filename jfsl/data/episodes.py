@@ -1,7 +1,7 @@
 """Episodes as seeded indices into a dataset's listing."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt32, UInt64
@@ -11,6 +11,14 @@ from jfsl.errors import InputError, some
 
 MAX_SUPPORT = 50_000
 MAX_SCORES = 200_000_000  # Queries × ways in one episode.
+
+
+class Padding(NamedTuple):
+    """One size of episode that programs are compiled for."""
+
+    ways: range  # The real numbers of classes that it serves. It has room for the last.
+    support: int
+    queries: int
 
 
 class Episodes(NamedTuple):
@@ -28,6 +36,10 @@ class Episodes(NamedTuple):
     def take(self, rows: np.ndarray | int) -> "Episodes":
         return Episodes(*(field[rows] for field in self))
 
+    def trim(self, padding: Padding) -> "Episodes":
+        sizes = (*[padding.support] * 3, *[padding.queries] * 3, padding.ways[-1], None)
+        return Episodes(*(field[:, :size] for field, size in zip(self, sizes, strict=True)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -36,7 +48,18 @@ class Setting:
     queries: int = 15
 
     def __str__(self) -> str:
-        return f"{self.ways}-way {self.shots}-shot"
+        return f"{self.ways}-way {self.shots}-shot" if self.ways else "Meta-Dataset"
+
+    @property
+    def cells(self) -> tuple[int | str, int | str]:
+        """The ways and shots, as tables give them."""
+        return self.ways or "variable", self.shots or "variable"
+
+    @property
+    def paddings(self) -> list[Padding]:
+        """An episode runs at the first of these that holds it. The last holds any."""
+        ways = self.ways
+        return [Padding(range(ways, ways + 1), ways * self.shots, ways * self.queries)]
 
     def within(self, dataset: Dataset) -> "Setting":
         """The setting as the dataset's protocol allows it, once it has been checked."""
@@ -54,7 +77,7 @@ class Setting:
                 f"{self} episodes with {self.queries} queries are past the limit of "
                 f"{MAX_SUPPORT:,} support images or {MAX_SCORES:,} query scores."
             )
-        name = f"{dataset.name} ({dataset.subset})" if dataset.subset else dataset.name
+        name = dataset.title
         if self.ways > len(dataset.classes):
             raise InputError(
                 f"{self.ways} ways need {self.ways} classes, but {name} has "
@@ -75,14 +98,12 @@ class Setting:
         Classes and images are uniform without replacement. Fewer queries give a prefix of the
         same episode.
         """
-        key = np.random.SeedSequence([seed, self.ways, self.shots]).generate_state(2, np.uint64)
         per_class = self.shots + self.queries
-        # NumPy keeps a bit generator's raw stream the same across versions, unlike its samplers.
-        streams = (np.random.Philox(key=key, counter=number << 128) for number in numbers)
-        bits = np.stack([stream.random_raw((2 + per_class, self.ways)) for stream in streams], 1)
-        classes = _without_replacement(bits[1].T, np.array(len(sizes))).T
+        bits = random_bits([seed, self.ways, self.shots], numbers, (2 + per_class) * self.ways)
+        bits = bits.reshape(len(numbers), -1, self.ways).swapaxes(0, 1)
+        classes = without_replacement(bits[1].T, np.array(len(sizes))).T
         starts = np.cumsum(sizes) - sizes
-        images = (starts[classes] + _without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
+        images = (starts[classes] + without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
         images = images.reshape(len(numbers), -1)
         labels = np.broadcast_to(
             np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape
@@ -91,7 +112,7 @@ class Setting:
         parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
         support, queries = zip(*parts, strict=True)
         seeds = bits[0, :, :2].astype(np.uint32)
-        return Episodes(*support, *queries, mask[:, : self.ways], seeds)  # type: ignore[call-arg]
+        return Episodes._make([*support, *queries, mask[:, : self.ways], seeds])
 
 
 class WholeClasses(Setting):
@@ -123,12 +144,29 @@ class WholeClasses(Setting):
         )
 
 
-def _without_replacement(
+def random_bits(
+    seeds: list[int], numbers: range, count: int
+) -> UInt64[np.ndarray, "episode count"]:
+    """NumPy keeps a bit generator's raw stream the same across versions, unlike its samplers."""
+    key = np.random.SeedSequence(seeds).generate_state(2, np.uint64)
+    stream, rows = np.random.Philox(key=key), []
+    state: Any = stream.state
+    for number in numbers:  # Setting the counter costs a tenth of a new generator.
+        state["state"]["counter"][2] = number
+        stream.state = state
+        rows.append(stream.random_raw(count))
+    return np.stack(rows)
+
+
+def without_replacement(
     bits: UInt64[np.ndarray, "draw ..."], population: Int[np.ndarray, "..."]
 ) -> Int[np.ndarray, "draw ..."]:
-    """Decodes a Lehmer code, whose cost does not grow with the population."""
+    """Decodes a Lehmer code, whose cost does not grow with the population.
+
+    Draws past the population's end mean nothing.
+    """
     taken = np.arange(len(bits)).reshape(-1, *[1] * (bits.ndim - 1))
-    picks = (bits % (population - taken).astype(np.uint64)).astype(np.int32)
+    picks = (bits % np.maximum(population - taken, 1).astype(np.uint64)).astype(np.int32)
     for draw in reversed(range(len(bits) - 1)):
         picks[draw + 1 :] += picks[draw + 1 :] >= picks[draw]
     return picks

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from jfsl import runtime, storage
 from jfsl.data import images
@@ -47,7 +47,20 @@ class Crop:
         return f"{self.file.absolute()}{self.box}"
 
 
-ImageSource = Path | Member | Crop | Image.Image | np.ndarray
+@dataclasses.dataclass(slots=True)
+class Edited:
+    original: Path | Member
+    edit: str  # One of `_EDITS`.
+
+    def __str__(self) -> str:
+        return f"{self.original} ({self.edit})"
+
+
+_EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "invert": ImageOps.invert,
+    "enlarge": lambda image: image.resize((84, 84), Image.Resampling.LANCZOS),
+}
+ImageSource = Path | Member | Crop | Edited | Image.Image | np.ndarray
 
 
 def in_memory(source: ImageSource) -> bool:
@@ -62,6 +75,9 @@ def version(source: Any) -> tuple[str, str]:
     """Where an image lies, and a stamp that changes with it. Neither needs it to be read."""
     if in_memory(source):
         return "", ""
+    if isinstance(source, Edited):
+        place, stamp = version(source.original)
+        return f"{place} ({source.edit})", stamp
     if isinstance(source, Member):
         return str(source), source.container.stamp
     if isinstance(source, Crop):
@@ -70,6 +86,8 @@ def version(source: Any) -> tuple[str, str]:
 
 
 def load(source: Any) -> Content:
+    if isinstance(source, Edited):
+        return load(source.original)
     if isinstance(source, Member):
         return source.container.read(source.place)
     if in_memory(source):
@@ -83,10 +101,14 @@ def load(source: Any) -> Content:
 def content_key(source: ImageSource, content: Content) -> bytes:
     whole = content if isinstance(content, bytes) else np.asarray(images.decode(content))
     key = runtime.digest(whole)
+    if isinstance(source, Edited):
+        return runtime.digest(key, source.edit)
     return runtime.digest(key, source.box) if isinstance(source, Crop) else key
 
 
 def decode(source: ImageSource, content: Content, least_side: int | None) -> Image.Image:
+    if isinstance(source, Edited):
+        return _EDITS[source.edit](images.decode(content))
     if not isinstance(source, Crop):
         return images.decode(content, least_side)
     left, top, right, bottom = source.box

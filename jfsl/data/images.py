@@ -33,24 +33,37 @@ class View:
     """How an image becomes a square of `size` pixels.
 
     Its shorter side is scaled to `resize` and the centre is cropped. With `resize=None` the whole
-    image is squeezed into the square.
+    image is squeezed into the square: by Pillow or, if `aligned`, as Meta-Dataset does it, with
+    aligned corners and no antialiasing.
     """
 
     size: int = 224
     resize: int | None = 256
+    aligned: bool = False
 
     @property
     def least_side(self) -> int | None:
-        """How far decoding may shrink an image. The papers' protocol, the crop, stays exact."""
-        return 2 * self.size if self.resize is None else None
+        """How far decoding may shrink an image. The papers' protocols stay exact."""
+        return 2 * self.size if self.resize is None and not self.aligned else None
 
     def __call__(self, image: Image.Image) -> UInt8[np.ndarray, "size size 3"]:
+        if self.resize is None and self.aligned:
+            return _resize_aligned(np.asarray(image), self.size)
         if self.resize is None:
             return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR))
         width, height = (int(self.resize * side / min(image.size)) for side in image.size)
         left, top = (round((side - self.size) / 2) for side in (width, height))
         image = image.resize((width, height), Image.Resampling.BILINEAR)
         return np.asarray(image.crop((left, top, left + self.size, top + self.size)))
+
+
+def _resize_aligned(pixels: np.ndarray, size: int) -> UInt8[np.ndarray, "size size 3"]:
+    for _axis in range(2):
+        places = np.linspace(0, len(pixels) - 1, size)
+        below, above = (pixels[rounded(places).astype(int)] for rounded in (np.floor, np.ceil))
+        share = (places % 1).astype(np.float32)[:, None, None]
+        pixels = (below * (1 - share) + above * share).swapaxes(0, 1)
+    return np.rint(pixels).astype(np.uint8)
 
 
 def decode(source: bytes | Image.Image | np.ndarray, least_side: int | None = None) -> Image.Image:

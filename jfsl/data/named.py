@@ -1,16 +1,17 @@
-"""Opens the catalogue's datasets, whole or as `NAME:SPLIT`."""
+"""Opens the catalogue's datasets, as `NAME` or `NAME:SPLIT`, perhaps after `md:`."""
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jfsl import storage
-from jfsl.data import layouts, splits, stored
+from jfsl.data import layouts, meta_dataset, splits, stored
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
 from jfsl.data.downloads import UNFINISHED_MARK
@@ -21,8 +22,24 @@ _DAMAGED = (OSError, ValueError, LookupError, TypeError, EOFError)
 _UNPACKING = (pickle.UnpicklingError, tarfile.TarError, zlib.error)
 
 
+class Source(NamedTuple):
+    name: str
+    split: str
+    meta_dataset: bool
+
+
+def parse(source: str) -> Source:
+    name, _, split = source.removeprefix(meta_dataset.PREFIX).partition(":")
+    split = {"val": "valid", "validation": "valid"}.get(split, split)
+    return Source(name, split, source.startswith(meta_dataset.PREFIX))
+
+
 def data_folder(data_dir: str) -> Path:
     return storage.as_path(data_dir) if data_dir else storage.cache_dir() / "data"
+
+
+def weights_folder(data_dir: str) -> Path:
+    return data_folder(data_dir) / "weights"
 
 
 def is_present(name: str, data_dir: Path) -> bool:
@@ -43,8 +60,9 @@ def remedy(name: str, data_dir: Path) -> str:
 
 
 def open_named(source: str, data_dir: Path) -> Dataset:
-    name, _, split = source.partition(":")
-    split = {"val": "valid", "validation": "valid"}.get(split, split)
+    name, split, prepared = parse(source)
+    if prepared and name not in meta_dataset.NAMES:
+        raise unknown("part of Meta-Dataset", name, meta_dataset.NAMES)
     if split and split not in splits.SPLITS:
         raise unknown("split", split, splits.SPLITS)
     if not is_present(name, data_dir):
@@ -53,10 +71,13 @@ def open_named(source: str, data_dir: Path) -> Dataset:
         dataset = (
             _within_ilsvrc(data_dir) if _is_cut(name, data_dir) else read(name, data_dir / name)
         )
+        entry, size = DATASETS[name], (len(dataset.classes), dataset.sizes.sum())
         if split:
             dataset = _split(dataset, name, split, data_dir)
-    entry = DATASETS[name]
-    size = (len(dataset.classes), dataset.sizes.sum())
+        if prepared:
+            lists = functools.partial(splits.split_files, name, data_dir, duplicates=True)
+            marker = _marker(name, data_dir / name)
+            dataset = meta_dataset.prepare(dataset, name, split, marker, lists)
     remarks = [dataset.layout] if dataset.layout else []
     if not split and size != (entry.classes, entry.images):
         remarks.append(f"a whole copy has {entry.classes:,} classes and {entry.images:,} images")

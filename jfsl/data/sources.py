@@ -13,7 +13,7 @@ from PIL import Image
 from jfsl.data import named, stored, synthetic, tfds
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
-from jfsl.data.examples import Crop, ImageSource, Member
+from jfsl.data.examples import Crop, Edited, ImageSource, Member
 from jfsl.data.folders import read_folder, walk
 from jfsl.errors import InputError
 from jfsl.storage import as_path, as_url, is_path
@@ -25,8 +25,8 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
         return synthetic.glyphs()
     if source.startswith(tfds.PREFIX):
         return tfds.open_tfds(source, data_dir)
-    folder, name, path = named.data_folder(data_dir), source.partition(":")[0], as_path(source)
-    if name in DATASETS:
+    folder, name, path = named.data_folder(data_dir), named.parse(source).name, as_path(source)
+    if name in DATASETS or named.parse(source).meta_dataset:
         at_hand = not data_dir and named.is_present(name, Path())
         return named.open_named(source, Path() if at_hand else folder)
     inside = data_dir and not (as_url(path) or path.is_absolute())
@@ -73,7 +73,7 @@ def image_sources(given: Any) -> list[ImageSource]:
 
 
 def _expand(item: Any) -> list[ImageSource]:
-    if isinstance(item, Image.Image | Crop | Member):
+    if isinstance(item, Image.Image | Crop | Edited | Member):
         return [item]
     if not (isinstance(item, str | os.PathLike) or is_path(item)):
         if not hasattr(item, "__array__"):

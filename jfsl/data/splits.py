@@ -30,6 +30,7 @@ FILES: dict[str, tuple[Download, ...]] = {
     name: tuple(file for file in _META_DATASET if file.name.startswith(theirs))
     for name, theirs in _THEIR_NAMES.items()
 }
+DUPLICATES = tuple(file for file in _META_DATASET if file.name.endswith("_duplicates.txt"))
 FILES["mini_imagenet"] = listed_downloads(
     f"{_GITHUB}/Sha-Lab/FEAT/47bdc7c1672e00b027c67469d0291e7502918950/data/miniimagenet/split",
     "mini-imagenet",
@@ -39,10 +40,13 @@ _FC100 = {**dict.fromkeys((8, 11, 13, 16), "valid"), **dict.fromkeys((0, 7, 12, 
 _PATIENCE_SECONDS = 5
 
 
-def split_files(name: str, data_dir: Path, mirror: str = "") -> list[Path]:
+def split_files(
+    name: str, data_dir: Path, mirror: str = "", duplicates: bool = False
+) -> list[Path]:
     """The files in `<data_dir>/splits/`, downloaded first if they are not there."""
-    paths = [data_dir / "splits" / name / file.name for file in FILES.get(name, ())]
-    for file, path in zip(FILES.get(name, ()), paths, strict=True):
+    files = FILES.get(name, ()) + DUPLICATES * (duplicates and name == "ilsvrc")
+    paths = [data_dir / "splits" / name / file.name for file in files]
+    for file, path in zip(files, paths, strict=True):
         if not path.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 try:

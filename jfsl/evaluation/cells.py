@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -19,8 +20,8 @@ from jfsl.evaluation.results import Result
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.methods import Method
-from jfsl.learners.runner import Runner
-from jfsl.learners.supply import Supply, direct_cost
+from jfsl.learners.padded import PaddedRunners
+from jfsl.learners.supply import Supply, direct_cost, grams_pay
 from jfsl.rows import RowStore
 
 RECORDS_VERSION = 1
@@ -32,7 +33,7 @@ class _Fits:
 
     methods: list[Method]
     setting: Setting
-    runner: Runner | None = None
+    runner: PaddedRunners | None = None
     error: str = ""
     keys: list[bytes] = dataclasses.field(default_factory=list)
 
@@ -76,14 +77,16 @@ class Cells:
     def compute(self, compiler: runtime.Compiler) -> None:
         """Computes this process's share of the episodes that have no record."""
         sweep = self._plan.sweep
-        cost = sum(
-            direct_cost(sweep.count, s.ways * s.shots, s.ways * s.queries) for s in sweep.settings
-        )
+        largest = [setting.paddings[-1] for setting in sweep.settings]
+        cost = sum(direct_cost(sweep.count, size.support, size.queries) for size in largest)
         for learner, each in self._fits.items():
-            supply = Supply(learner, self._inputs.table, cost, compiler)
+            table, twin = self._inputs.table, learner.on_products
+            twin = twin if twin and grams_pay(twin, table, cost) else None
+            supply = Supply(twin or learner, table, cost, compiler)
             for fits in (fits for fits in each if not fits.error):
                 try:
-                    self._record(fits, supply, compiler)
+                    runners = self._runners(fits, twin) if twin else fits.runner
+                    self._record(fits, runners, supply, compiler)
                 except (InputError, OSError):  # The other cells would meet these too.
                     raise
                 except Exception as error:
@@ -103,18 +106,20 @@ class Cells:
         return [r for m in sweep.methods for setting in sweep.settings for r in found[m, setting]]
 
     def _trace(self, methods: list[Method], setting: Setting) -> _Fits:
-        fits, first = _Fits(methods, setting), methods[0]
-        example = setting.sample(self._plan.dataset.sizes, 0, range(1))
-        name = first.name if first.built_in else ""
+        fits = _Fits(methods, setting)
         try:
-            fits.runner = Runner(
-                first.learner, self._inputs.table.widths, setting.ways, example, name
-            )
+            fits.runner = self._runners(fits, methods[0].learner)
         except OSError:
             raise
         except Exception as error:
             fits.fail(error)
         return fits
+
+    def _runners(self, fits: _Fits, learner: Learner) -> PaddedRunners:
+        first, widths = fits.methods[0], self._inputs.table.widths
+        example = fits.setting.sample(self._plan.dataset.sizes, 0, range(1))
+        name = f"{first.name} of {learner.input}" if first.built_in else ""
+        return PaddedRunners(learner, widths, fits.setting, example, name)
 
     def _store(self, fits: _Fits) -> RowStore:
         assert fits.runner
@@ -122,9 +127,10 @@ class Cells:
             self._records / runtime.digest(fits.runner.key, self._inputs.block_keys).hex()
         )
 
-    def _record(self, fits: _Fits, supply: Supply, compiler: runtime.Compiler) -> None:
+    def _record(
+        self, fits: _Fits, runners: Any, supply: Supply, compiler: runtime.Compiler
+    ) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
-        assert fits.runner
         count = len(cluster.share(range(self._plan.sweep.count)))
         before = time.perf_counter() - compiler.seconds
         with (
@@ -138,13 +144,11 @@ class Cells:
                 own = numbers % cluster.size() == cluster.index()
                 todo = np.flatnonzero(own & store.lacks(keys))
                 bar.update(own.sum() - len(todo))
-                for rows in fits.runner.outcomes(page.take(todo), supply, compiler, count):
+                for done, rows in runners.outcomes(page.take(todo), supply, compiler, count):
                     now = time.perf_counter() - compiler.seconds
                     seconds = np.full(len(rows), max(now - before, 0) / len(rows), np.float32)
-                    store.add(
-                        [keys[i] for i in todo[: len(rows)]], np.column_stack([rows, seconds])
-                    )
-                    before, todo = max(now, before), todo[len(rows) :]
+                    store.add([keys[i] for i in todo[done]], np.column_stack([rows, seconds]))
+                    before = max(now, before)
                     bar.update(len(rows))
 
     def _episode_keys(self, page: Episodes) -> list[bytes]:
@@ -162,10 +166,9 @@ class Cells:
         else:
             names = learner.variants or [method.name]
             columns = {(name, blocks): column for column, name in enumerate(names)}
-        chosen = learner.selection and rows is not None
-        selection = (
-            self._by_block(rows[:, len(columns) : -1]) if chosen and rows is not None else {}
-        )
+        selection = {}
+        if learner.selection and rows is not None:
+            selection = self._by_block(rows[:, len(columns) : -1])
         dataset, setting = self._plan.dataset, fits.setting
         for (name, extractors), column in columns.items():
             yield Result(
@@ -184,7 +187,7 @@ class Cells:
                 images=int(dataset.sizes.sum()),
                 draw=self._plan.draw,
                 head_settings=method.head_settings,
-                training="; ".join(r.describe() for r in self._plan.runs if r.name in extractors),
+                training="; ".join(run.describe() for run in self._plan.runs_behind(extractors)),
                 error=fits.error,
             )
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import WholeClasses
+from jfsl.errors import InputError
 from jfsl.evaluation.plan import Sweep
 from jfsl.evaluation.results import Result, Tables
 from jfsl.learners import head
@@ -35,6 +36,8 @@ _FEW, _ALL = _linear("linear head", gamma=0.8), _linear("linear head on whole cl
 
 
 def sweeps(config: Any, dataset: Dataset, blocks: Sequence[Any]) -> Iterator[tuple[Sweep, Any]]:
+    if config.episodes.sampler != "fixed":
+        raise InputError("The study of importance takes fixed ways and shots.")
     few = Sweep.from_config(config, [_FEW])
     whole = {WholeClasses(each.ways, int(dataset.sizes.max()), 1): None for each in few.settings}
     yield few, blocks

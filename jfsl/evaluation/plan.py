@@ -13,11 +13,13 @@ from jaxtyping import Int
 from jfsl import runtime
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Episodes, Setting
-from jfsl.errors import InputError
+from jfsl.data.variable import Variable
+from jfsl.errors import InputError, unknown
 from jfsl.learners.methods import Method, find_method
 from jfsl.models.runs import Run
 
 MAX_EPISODES = 10_000_000
+SAMPLERS = ("fixed", "meta_dataset")
 _INDICES_PER_PAGE = 2**20
 
 
@@ -30,35 +32,49 @@ class Sweep:
 
     @classmethod
     def of(
-        cls,
-        methods: Sequence[Any],
-        ways: Sequence[int],
-        shots: Sequence[int],
-        queries: int,
-        count: int,
-        seed: int,
+        cls, methods: Sequence[Any], settings: Sequence[Setting], count: int, seed: int
     ) -> "Sweep":
-        if not (methods and ways and shots):
-            raise InputError("Give at least one value each for methods, ways and shots.")
-        for value in (*ways, *shots, queries, count, seed):
-            if not isinstance(value, numbers.Integral):
-                raise InputError(
-                    f"Ways, shots, queries, counts and seeds are integers, not {value!r}."
-                )
-        if not 1 <= count <= MAX_EPISODES:
-            raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
-        if seed < 0:
-            raise InputError(f"The seed must not be negative, but is {seed}.")
-        settings = [
-            Setting(int(n), int(k), int(queries)) for n, k in itertools.product(ways, shots)
-        ]
+        check_draw(count, seed)
         found = (find_method(method) for method in methods)
-        return cls(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(settings)), count, seed)
+        return cls(tuple(dict.fromkeys(found)), tuple(settings), count, seed)
 
     @classmethod
     def from_config(cls, config: Any, methods: Sequence[Any]) -> "Sweep":
-        e = config.episodes
-        return cls.of(methods, e.ways, e.shots, e.queries, e.count, config.seed)
+        return cls.of(methods, settings_of(config), config.episodes.count, config.seed)
+
+
+def settings_of(config: Any) -> tuple[Setting, ...]:
+    episodes = config.episodes
+    check_draw(episodes.count, config.seed)
+    return choose_settings(episodes.sampler, episodes.ways, episodes.shots, episodes.queries)
+
+
+def choose_settings(
+    sampler: str, ways: Sequence[int], shots: Sequence[int], queries: int
+) -> tuple[Setting, ...]:
+    if sampler not in SAMPLERS:
+        raise unknown("sampler", sampler, SAMPLERS)
+    if sampler == "meta_dataset":
+        return (Variable(),)
+    if not (ways and shots):
+        raise InputError("Give at least one value each for ways and shots.")
+    _check_integers(*ways, *shots, queries)
+    pairs = dict.fromkeys(itertools.product(ways, shots))
+    return tuple(Setting(int(n), int(k), int(queries)) for n, k in pairs)
+
+
+def check_draw(count: int, seed: int) -> None:
+    _check_integers(count, seed)
+    if not 1 <= count <= MAX_EPISODES:
+        raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
+    if seed < 0:
+        raise InputError(f"The seed must not be negative, but is {seed}.")
+
+
+def _check_integers(*values: Any) -> None:
+    for value in values:
+        if not isinstance(value, numbers.Integral):
+            raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")
 
 
 class Plan:
@@ -68,6 +84,10 @@ class Plan:
         self.runs = runs
         settings = tuple(setting.within(dataset) for setting in sweep.settings)
         self.sweep, self.dataset = dataclasses.replace(sweep, settings=settings), dataset
+
+    def runs_behind(self, blocks: Sequence[str]) -> list[Run]:
+        names = {*blocks, *(block.rpartition("@")[0] for block in blocks)}
+        return [run for run in self.runs if run.title in names]
 
     @functools.cached_property
     def draw(self) -> str:
@@ -97,6 +117,7 @@ class Plan:
 
     def _pages(self, setting: Setting) -> Iterator[Episodes]:
         numbers, sizes = range(self.sweep.count), self.dataset.sizes
-        step = max(_INDICES_PER_PAGE // (setting.ways * (setting.shots + setting.queries)), 1)
+        largest = setting.paddings[-1]
+        step = max(_INDICES_PER_PAGE // (largest.support + largest.queries), 1)
         for start in numbers[::step]:
             yield setting.sample(sizes, self.sweep.seed, numbers[start : start + step])

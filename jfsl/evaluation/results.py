@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jfsl.data.episodes import Setting
+
 Tables = dict[str, list[dict[str, Any]]]  # A study's findings: rows, under their file's name.
 
 
@@ -19,6 +21,7 @@ class Result:
     """One method on one dataset and setting.
 
     Attributes:
+        ways, shots: Both are 0 where they vary, as in Meta-Dataset's episodes.
         accuracies: Each episode's accuracy in percent. Methods see the same episodes, so these
             can be compared in pairs.
         selection: Each episode's weight per extractor (SUR's λ), if the method has one.
@@ -62,7 +65,11 @@ class Result:
     @property
     def cell(self) -> str:
         blocks = "+".join(self.extractors)
-        return f"{self.method} ({blocks}) on {self.dataset} at {self.ways}-way {self.shots}-shot"
+        return f"{self.method} ({blocks}) on {self.dataset} at {self.setting}"
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.ways, self.shots, self.queries)
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -16,6 +16,8 @@ from jfsl.learners.methods import Method
 
 def sweeps(config: Any, dataset: Dataset, blocks: Sequence[Any]) -> Iterator[tuple[Sweep, Any]]:
     """Searches for each block alone, and for all of them together."""
+    if config.episodes.sampler != "fixed":
+        raise InputError("The search takes fixed ways and shots.")
     methods = [
         Method(f"hidden={each.hidden} (part {number})", grid.learner(each))
         for number, each in enumerate(_grids(config), 1)

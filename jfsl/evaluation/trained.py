@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
+from jfsl.data import named
 from jfsl.data.dataset import Dataset
+from jfsl.data.episodes import Setting
 from jfsl.data.images import View
 from jfsl.errors import InputError, some
 from jfsl.features.identity import shorten
@@ -28,16 +30,17 @@ class RawPixels(NamedTuple):
 
 
 def trained_methods(
-    name: str, choices: Sequence[Any], ways: Sequence[int]
+    name: str, given: Sequence[runs.Run], settings: Sequence[Setting]
 ) -> Iterator[tuple[Method, Any]]:
-    """The method once for each run of it among the extractors, with what gives it its input."""
-    loaded = [(choice, runs.load(choice)) for choice in choices if runs.is_run(choice)]
-    matching = [(choice, run) for choice, run in loaded if run.recipe.method == name]
+    """The method once for each of its runs, with what gives it its input."""
+    matching = [run for run in given if run.recipe.method == name]
     if not matching:
-        others = "".join(f" {run.name} is a run of {run.recipe.method}." for _, run in loaded)
+        others = "".join(f" {run.name} is a run of {run.recipe.method}." for run in given)
         raise InputError(f"{name} needs the workdir of its training among the extractors.{others}")
-    trained = TRAINED[name]
-    for choice, run in matching:
+    trained, ways = TRAINED[name], dict.fromkeys(setting.ways for setting in settings)
+    if 0 in ways and (trained.fixed_ways or trained.transductive):
+        raise InputError(f"{name} takes episodes of fixed ways and shots, not Meta-Dataset's.")
+    for run in matching:
         recipe = run.recipe
         if trained.fixed_ways and (other := [n for n in ways if n != recipe.ways]):
             raise InputError(
@@ -45,7 +48,7 @@ def trained_methods(
                 f"Set --config.episodes.ways={recipe.ways}, or train another."
             )
         model = frozen(trained.model(recipe, run.backbone(), nnx.Rngs(0)), run.weights)
-        source = choice
+        source: Any = run.name + f"={run.own_backbone}" * bool(run.own_backbone)
         if trained.input == "maps":
             source = Extractor(run.name, functools.partial(_flat_maps, model), recipe.view)
         elif trained.input == "pixels":
@@ -60,7 +63,7 @@ def _flat_maps(model: Model, images: Maps) -> Features:
 
 def held_out(dataset: Dataset, run: runs.Run) -> Dataset:
     """Only the classes that the run neither trained nor validated on."""
-    seen = {*run.recipe.classes["train"], *run.recipe.classes["valid"]}
+    seen = _classes(run, "train", dataset) | _classes(run, "valid", dataset)
     classes = {name: members for name, members in dataset.classes.items() if name not in seen}
     if len(classes) == len(dataset.classes):
         return dataset
@@ -70,13 +73,28 @@ def held_out(dataset: Dataset, run: runs.Run) -> Dataset:
 
 
 def refuse_seen_classes(dataset: Dataset, run: runs.Run) -> None:
-    """Names alone may coincide, so they count only in the same dataset, or if most do."""
-    trained_on = set(run.recipe.classes["train"])
+    """Names alone may coincide, so they count only in the same dataset, or if most do.
+
+    A bank's networks are meant for other domains, which may well have a dog too.
+    """
+    source, trained_on = named.parse(dataset.name), _classes(run, "train", dataset)
+    same = source.name in (named.parse(name).name for name in run.recipe.datasets)
+    if same and not run.recipe.classes and source.split not in ("valid", "test"):
+        raise _leak(run, f"the training split of {source.name}")
     shared = sorted(trained_on & dataset.classes.keys())
-    same = dataset.name.partition(":")[0] == run.recipe.dataset.partition(":")[0]
     words = [name for name in shared if not name.isdigit()]
-    if (shared and same) or 2 * len(words) >= min(len(trained_on), len(dataset.classes)):
+    most = 2 * len(words) >= min(len(trained_on), len(dataset.classes))
+    if shared and (same or (most and run.recipe.method not in ("domain", "film"))):
         raise _leak(run, f"{len(shared):,} of the classes of {dataset.name} ({some(shared, 3)})")
+
+
+def _classes(run: runs.Run, part: str, dataset: Dataset) -> set[str]:
+    """Of a run on several datasets, only this one's classes."""
+    names, own = run.recipe.classes.get(part, ()), named.parse(dataset.name).name
+    if len(run.recipe.datasets) == 1:
+        return set(names)
+    prefixes = [f"{name}/" for name in run.recipe.datasets if named.parse(name).name == own]
+    return {name.removeprefix(p) for p in prefixes for name in names if name.startswith(p)}
 
 
 def refuse_seen_images(dataset: Dataset, keys: Sequence[bytes], run: runs.Run) -> None:
@@ -85,6 +103,6 @@ def refuse_seen_images(dataset: Dataset, keys: Sequence[bytes], run: runs.Run) -
 
 
 def _leak(run: runs.Run, what: str) -> InputError:
-    count = len(run.recipe.classes["test"])
+    count = len(run.recipe.classes.get("test", ()))
     offer = f", or on the {count:,} classes that it held out with --config.held_out={run.name}"
     return InputError(f"{run.name} was trained on {what}. Test on other data{offer * bool(count)}.")

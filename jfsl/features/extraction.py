@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from jfsl import cluster, runtime
@@ -16,7 +17,7 @@ from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage, View
 from jfsl.errors import InputError
 from jfsl.features.identity import identify
-from jfsl.features.network import Network, batch_size
+from jfsl.features.network import Network, Program
 
 
 class Extraction(NamedTuple):
@@ -89,17 +90,19 @@ def embed(
     jobs.sort(key=lambda job: job.networks)
     needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0)).tolist()]
     runtime.prepare()
-    list(runtime.in_threads(lambda network: network.program, needed, runtime.cores()))
+    programs = {network.program for network in needed}
+    list(runtime.in_threads(lambda program: program.compiled, programs, runtime.cores()))
 
     started, failures = time.perf_counter(), {}
-    batches = (jobs[i : i + batch_size()] for i in range(0, len(jobs), batch_size()))
+    size = max(network.program.batch_size for network in networks)
+    batches = (jobs[i : i + size] for i in range(0, len(jobs), size))
     with contextlib.ExitStack() as stack:
         for network in needed:
             stack.enter_context(network.store)
         bar = tqdm(desc="Embedding", total=len(jobs), unit="image", delay=1, leave=False)
         stack.enter_context(bar)
         # Each thread decodes a batch and waits on it, so decoding overlaps the others' compute.
-        run = functools.partial(_embed_batch, networks)
+        run = functools.partial(_embed_batch, networks, size)
         for batch, failed, outputs in runtime.in_threads(run, batches, runtime.cores()):
             failures.update(failed)
             for index, features in outputs.items():
@@ -112,11 +115,11 @@ def embed(
 
 
 def _embed_batch(
-    networks: Sequence[Network], jobs: Sequence[_Job]
+    networks: Sequence[Network], size: int, jobs: Sequence[_Job]
 ) -> tuple[list[_Job], dict[bytes, UnreadableImage], dict[int, np.ndarray]]:
     indices = sorted({index for job in jobs for index in job.networks})
     views = {networks[index].view for index in indices}
-    pixels = {view: np.zeros((batch_size(), view.size, view.size, 3), np.uint8) for view in views}
+    pixels = {view: np.zeros((size, view.size, view.size, 3), np.uint8) for view in views}
     decoded: list[_Job] = []
     failed = {}
     for job in jobs:
@@ -126,9 +129,19 @@ def _embed_batch(
             decoded.append(job)
         except (UnreadableImage, OSError) as error:
             failed[job.key] = UnreadableImage(str(error))
-    on_device = {view: runtime.scatter(batch) for view, batch in pixels.items()}
-    outputs = {index: networks[index](on_device[networks[index].view]) for index in indices}
-    return decoded, failed, jax.device_get(outputs)
+
+    @functools.cache
+    def on_device(view: View, start: int, count: int) -> Array:
+        return runtime.scatter(pixels[view][start : start + count])
+
+    @functools.cache
+    def run(program: Program, view: View) -> list[list[Array]]:
+        starts = range(0, len(jobs), program.batch_size)
+        return [program(on_device(view, start, program.batch_size)) for start in starts]
+
+    own = {index: networks[index] for index in indices}
+    parts = {i: [part[n.output] for part in run(n.program, n.view)] for i, n in own.items()}
+    return decoded, failed, {i: np.vstack(each) for i, each in jax.device_get(parts).items()}
 
 
 def _pictures(job: _Job, views: set[View]) -> dict[View, np.ndarray]:

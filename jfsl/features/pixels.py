@@ -23,6 +23,9 @@ class Pixels:
         self._kept = np.zeros((count, view.size, view.size, 3), np.uint8)
         self._known = np.zeros(count, bool)
 
+    def __len__(self) -> int:
+        return len(self._sources)
+
     def __getitem__(self, rows: Int[np.ndarray, " row"]) -> UInt8[np.ndarray, "row size size 3"]:
         if not self.in_memory:
             return self._decode_all(rows)

@@ -49,6 +49,8 @@ class Learner:
         per_block: Whether the scores are `[block, query, way]`. See `ensembles.per_block`.
         variants: If given, the scores are `[variant, query, way]`, with a result under each name.
         weights: A pytree of arrays that takes the place of `params`, and is not compiled in.
+        on_products: A learner of inner products that ranks the classes alike. Sweeps run it in
+            this one's place where a dataset's Gram matrix fits and pays.
     """
 
     fit: Callable[..., Any]
@@ -61,6 +63,7 @@ class Learner:
     per_block: bool = False
     variants: tuple[str, ...] = ()
     weights: Any = dataclasses.field(default=None, compare=False)
+    on_products: "Learner | None" = None
 
     @property
     def takes_products(self) -> bool:
@@ -77,6 +80,11 @@ class Learner:
 def one_hot(labels: Labels, mask: Mask) -> Float[Array, "support way"]:
     """Targets whose padded rows are zero."""
     return jax.nn.one_hot(labels, mask.ways) * mask.support[:, None]
+
+
+def class_means(rows: Float[Array, "support ..."], labels: Labels, mask: Mask) -> Array:
+    members = one_hot(labels, mask).T
+    return jnp.tensordot(members / jnp.maximum(members.sum(1, keepdims=True), 1), rows, 1)
 
 
 def cross_entropy(logits: Float[Array, "support way"], labels: Labels, mask: Mask) -> Array:

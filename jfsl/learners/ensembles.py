@@ -45,6 +45,7 @@ def per_block(learner: Learner, params: Callable[[Task, str], Any] | None = None
         params=block_params,
         input="block_products" if learner.takes_products else "blocks",
         selection=None,
+        on_products=None,
         per_block=True,
     )
 

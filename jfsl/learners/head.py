@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jfsl import runtime
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
 from jfsl.learners.settings import HeadParams, head_params
+
+_MOST_FUSED = 256  # Support images. The kernel keeps a tile's pre-activations in registers.
 
 
 class Head(NamedTuple):
@@ -22,7 +25,10 @@ class Head(NamedTuple):
     b2: Float[Array, " way"]
 
     def __call__(self, x: Float[Array, "image dim"]) -> Scores:
-        return jnp.tanh(x @ self.w1 + self.b1) @ self.w2 + self.b2
+        return self.logits(x @ self.w1)
+
+    def logits(self, first_layer: Float[Array, "image hidden"]) -> Scores:
+        return jnp.tanh(first_layer + self.b1) @ self.w2 + self.b2
 
     def norms(self) -> Array:
         return jnp.linalg.norm(self.w1) + jnp.linalg.norm(self.w2)
@@ -83,10 +89,38 @@ def train(
     return head, losses
 
 
+def train_fused(
+    params: HeadParams, head: Head, support: Array, labels: Labels, mask: Mask, **options: Any
+) -> Head:
+    """The same steps, with W₁'s taken by a kernel."""
+    from jfsl.learners.fused_adam import FusedAdam  # Pallas is slow to import.
+
+    kernel, adam = FusedAdam(support, params.hidden, **options), optax.adam(params.lr)
+
+    def loss(outputs: Array, rest: Head) -> Array:
+        penalty = params.gamma * jnp.linalg.norm(rest.w2)
+        return cross_entropy(rest.logits(outputs), labels, mask) + penalty
+
+    def step(number: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        layer, rest, moments = carry
+        slope, gradient = jax.grad(loss, (0, 1))(layer.outputs, rest)
+        updates, moments = adam.update(gradient, moments)
+        layer = kernel.step(layer, slope, params.gamma, params.lr, number + 1)
+        return layer, optax.apply_updates(rest, updates), moments
+
+    rest = head._replace(w1=jnp.zeros(0))
+    start = kernel.start(head.w1), rest, adam.init(rest)
+    layer, rest, _ = jax.lax.fori_loop(0, params.steps, step, start)
+    return rest._replace(w1=kernel.weights(layer))
+
+
 def fit(
     params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> AnyHead:
     head = initial_head(key, support.shape[1], params.hidden, mask)
+    fused = runtime.mixed_precision() and runtime.runs_triton() and len(support) <= _MOST_FUSED
+    if fused and isinstance(head, Head):
+        return train_fused(params, head, support, labels, mask)
     return train(params, head, support, labels, mask)[0]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jfsl import plugins
 from jfsl.errors import InputError, unknown
-from jfsl.learners import head, ridge, span, sur
+from jfsl.learners import head, prototypes, ridge, span, sur
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES, per_block
 from jfsl.learners.settings import PUBLISHED, Settings, head_params
@@ -49,6 +49,8 @@ METHODS = head_methods(PUBLISHED) | {
         Method("sur", sur.LEARNER),
         Method("ncc", sur.NCC),
         Method("ncc_single", per_block(sur.NCC)),
+        Method("nearest_mean", prototypes.NEAREST_MEAN),
+        Method("finetune", prototypes.FINETUNE),
     )
 }
 

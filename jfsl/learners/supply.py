@@ -55,18 +55,19 @@ def _take(array: Array, index: Any) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def grams_pay(learner: Learner, table: Table, cost: int) -> bool:
+    grams = 1 if learner.input == "products" else len(table.widths)
+    # Summing the blocks' products needs room for one more matrix.
+    fit = 4 * (grams + 1) * table.rows**2 < runtime.memory_budget()
+    return learner.takes_products and table.rows**2 < cost and fit
+
+
 class Supply:
     """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk."""
 
     def __init__(self, learner: Learner, table: Table, cost: int, compiler: runtime.Compiler):
         self._learner, self._table, self._compiler = learner, table, compiler
-        grams = 1 if learner.input == "products" else len(table.widths)
-        # Summing the blocks' products needs room for one more matrix.
-        self._use_grams = (
-            learner.takes_products
-            and table.rows**2 < cost
-            and 4 * (grams + 1) * table.rows**2 < runtime.memory_budget()
-        )
+        self._use_grams = grams_pay(learner, table, cost)
         fits = 4 * table.rows * sum(table.widths.values()) < runtime.memory_budget()
         self._resident = self._use_grams or fits
         self._held: Blocks = ()

@@ -1,5 +1,6 @@
 """SUR (Dvornik et al. 2020): nearest centroid by cosine, with a learned weight λ per block."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -13,10 +14,10 @@ from jfsl.learners.base import (
     Learner,
     Mask,
     Scores,
+    class_means,
     cross_entropy,
     inverse_root,
     l2_normalise,
-    one_hot,
 )
 
 
@@ -54,16 +55,22 @@ class _Geometry(NamedTuple):
 def fit_centroids(
     params: SurParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Centroids:
-    members = one_hot(labels, mask).T
-    averaging = members / jnp.maximum(members.sum(1, keepdims=True), 1)
-    return Centroids(tuple(averaging @ block for block in support), jnp.ones(len(support)))
+    means = tuple(class_means(block, labels, mask) for block in support)
+    return Centroids(means, jnp.ones(len(support)))
 
 
 def fit(
     params: SurParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Centroids:
     centroids = fit_centroids(params, key, support, labels, mask).blocks
-    geometry = _Geometry.of(support, centroids)
+    return Centroids(centroids, _select(params, _Geometry.of(support, centroids), labels, mask))
+
+
+def score(params: SurParams, state: Centroids, queries: Blocks) -> Scores:
+    return params.scale * _Geometry.of(queries, state.blocks).cosines(state.selection)
+
+
+def _select(params: SurParams, geometry: _Geometry, labels: Labels, mask: Mask) -> Array:
     adadelta = optax.adadelta(params.lr_times_ways / mask.classes.sum(), rho=0.9, eps=1e-6)
 
     def loss(alpha: Array) -> Array:
@@ -74,16 +81,55 @@ def fit(
         update, moments = adadelta.update(jax.grad(loss)(alpha), moments, alpha)
         return alpha + update, moments
 
-    start = jnp.zeros(len(support))
+    start = jnp.zeros(len(geometry.products))
     alpha, _ = jax.lax.fori_loop(0, params.steps, step, (start, adadelta.init(start)))
-    return Centroids(centroids, jax.nn.sigmoid(alpha))
+    return jax.nn.sigmoid(alpha)
 
 
-def score(params: SurParams, state: Centroids, queries: Blocks) -> Scores:
-    return params.scale * _Geometry.of(queries, state.blocks).cosines(state.selection)
+class _Mixes(NamedTuple):
+    """Centroids, scaled to the norm 1, as mixes of the support images."""
+
+    weights: Float[Array, "way support"]
+    selection: Float[Array, " block"]
 
 
-NCC = Learner(fit_centroids, score, lambda task: SurParams(), "blocks", l2_normalise)
-LEARNER = Learner(
-    fit, score, NCC.params, "blocks", l2_normalise, selection=lambda params, state: state.selection
+def _fit_on_products(
+    params: SurParams, key: PRNGKeyArray, grams: Blocks, labels: Labels, mask: Mask
+) -> _Mixes:
+    averaging = class_means(jnp.eye(len(labels)), labels, mask)
+    products = jnp.stack([averaging @ gram for gram in grams])
+    norms = jnp.abs(jnp.sum(products * averaging, axis=2))
+    geometry = _Geometry(products, jnp.stack([jnp.diag(gram) for gram in grams]), norms)
+    selection = _select(params, geometry, labels, mask) if params.steps else jnp.ones(1)
+    return _Mixes(averaging * inverse_root(selection**2 @ norms)[:, None], selection)
+
+
+def _score_on_products(params: SurParams, state: _Mixes, products: Blocks) -> Scores:
+    """Leaves out each query's own norm, which ranks no class above another."""
+    selected = sum(share**2 * own for share, own in zip(state.selection, products, strict=True))
+    return selected @ state.weights.T
+
+
+def _selection(params: SurParams, state: Centroids | _Mixes) -> Array:
+    return state.selection
+
+
+_ON_PRODUCTS = Learner(
+    _fit_on_products,
+    _score_on_products,
+    lambda task: SurParams(),
+    "block_products",
+    l2_normalise,
+    _selection,
 )
+LEARNER = dataclasses.replace(
+    _ON_PRODUCTS, fit=fit, score=score, input="blocks", on_products=_ON_PRODUCTS
+)
+# With every λ at 1, the sum of the blocks' products is enough.
+_NCC_ON_PRODUCTS = Learner(
+    lambda params, key, gram, *rest: _fit_on_products(SurParams(steps=0), key, (gram,), *rest),
+    lambda params, state, products: _score_on_products(params, state, (products,)),
+    input="products",
+    transform=l2_normalise,
+)
+NCC = dataclasses.replace(LEARNER, fit=fit_centroids, selection=None, on_products=_NCC_ON_PRODUCTS)

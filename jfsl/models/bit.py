@@ -1,6 +1,6 @@
 """Big Transfer's ResNet v2 (Kolesnikov et al. 2020), under timm's tensor names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,10 @@ class BiT(nnx.Module):
         self.activation = Activation(weights, "norm", channels)
 
     def __call__(self, x: Maps) -> Features:
+        return [*self.intermediates(x)][-1].mean((1, 2))
+
+    def intermediates(self, x: Maps) -> Iterator[Maps]:
         x = max_pool(self.stem(x))
         for block in self.blocks:
             x = block(x)
-        return self.activation(x).mean((1, 2))
+            yield self.activation(x) if block is self.blocks[-1] else x

@@ -7,12 +7,22 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from jfsl import runtime
+from jfsl import runtime, storage
 from jfsl.errors import InputError, some
 from jfsl.models.torch_files import read_state_dict
 
 # Classification heads, and what only training reads.
-_NOT_NEEDED = re.compile(r"(fc|head\.fc|classifier)\.(weight|bias)|.*(_batches_tracked|mask_token)")
+_NOT_NEEDED = re.compile(
+    r"(fc|head\.fc|classifier|cls_fn)\.(weight|bias|scale)|.*(_batches_tracked|mask_token)"
+)
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    read = safetensors.numpy.load_file if path.suffix == ".safetensors" else read_state_dict
+    try:
+        return read(storage.local_copy(path))
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(f"Cannot read the weights in {path}: {error}") from error
 
 
 class Checkpoint:
@@ -20,14 +30,6 @@ class Checkpoint:
         self._tensors = {_current_name(name): tensor for name, tensor in tensors.items()}
         self._origin = origin
         self._taken: dict[str, bytes] = {}
-
-    @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        read = safetensors.numpy.load_file if path.suffix == ".safetensors" else read_state_dict
-        try:
-            return cls(read(path), str(path))
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(f"Cannot read the weights in {path}: {error}") from error
 
     def take(self, name: str, *shape: int) -> np.ndarray:
         if name not in self._tensors:

@@ -1,6 +1,6 @@
 """DenseNet (Huang et al. 2017), as torchvision builds it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
@@ -26,7 +26,8 @@ class Transition(nnx.Module):
         self.conv = conv(weights, f"{name}.conv", inputs, inputs // 2, 1)
 
     def __call__(self, x: Maps) -> Maps:
-        x = relu(self.norm(x))
+        """Takes maps that have been through `norm`."""
+        x = relu(x)
         # Averaging commutes with a 1×1 convolution, and leaves it a quarter of the pixels.
         return self.conv(jnp.asarray(sum(x[:, i::2, j::2] for i in (0, 1) for j in (0, 1))) / 4)
 
@@ -53,7 +54,13 @@ class DenseNet(nnx.Module):
         self.norm = BatchNorm(weights, "features.norm5", channels)
 
     def __call__(self, x: Maps) -> Features:
+        return [*self.intermediates(x)][-1].mean((1, 2))
+
+    def intermediates(self, x: Maps) -> Iterator[Maps]:
+        """Each dense block's maps, after the BatchNorm that follows it."""
         x = max_pool(relu(self.stem(x)))
         for layer in self.layers:
+            if isinstance(layer, Transition):
+                yield (x := layer.norm(x))
             x = layer(x)
-        return self.norm(x).mean((1, 2))
+        yield self.norm(x)

@@ -1,5 +1,7 @@
 """DINOv2's vision transformer (Oquab et al. 2023), under the tensor names of transformers."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,13 +83,16 @@ class DINOv2(nnx.Module):
         self.norm = LayerNorm(weights, "layernorm", dim)
 
     def __call__(self, images: Maps) -> Features:
+        return [*self.intermediates(images)][-1]
+
+    def intermediates(self, images: Maps) -> Iterator[Features]:
         patches = images.reshape(-1, GRID, PATCH, GRID, PATCH * 3).swapaxes(2, 3)
         x = patches.reshape(len(images), GRID**2, -1) @ self.kernel + self.patch_bias
         x = jnp.concatenate([jnp.repeat(self.class_token, len(x), axis=0), x], axis=1)
         for block in self.blocks:
             # Nothing reads the patches after the last block.
             x = block(x, kept=1 if block is self.blocks[-1] else None)
-        return self.norm(x)[:, 0]
+            yield self.norm(x[:, :1])[:, 0]
 
 
 def _bicubic_matrix(source: int, target: int) -> Float[np.ndarray, "target source"]:

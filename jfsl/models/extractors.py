@@ -2,20 +2,18 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, UInt8
 
-from jfsl import plugins
+from jfsl import runtime
 from jfsl.data.images import View
-from jfsl.errors import InputError, all_of, unknown
-from jfsl.models import runs, weights
+from jfsl.errors import InputError
 from jfsl.models.bit import BiT
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.densenet import DenseNet
@@ -25,6 +23,7 @@ from jfsl.models.resnet import ResNet
 
 ILSVRC = "ILSVRC-2012"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALF = (0.5, 0.5, 0.5)  # As both mean and deviation, it scales pixels to [−1, 1].
 
 
 def normalise(
@@ -54,10 +53,31 @@ class Extractor:
     weights_id: str = ""
 
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
-        output = self.network(normalise(pixels, self.mean, self.std))
-        if output.ndim not in (2, 4) or len(output) != len(pixels):
-            raise ValueError(f"{len(pixels)} images gave shape {output.shape}, not a vector each")
-        return (output.mean((1, 2)) if output.ndim == 4 else output).astype(np.float32)
+        return _pooled(self.network(normalise(pixels, self.mean, self.std)), len(pixels))
+
+    def layers(self, pixels: UInt8[Array, "batch size size 3"]) -> list[Features]:
+        network: Any = self.network
+        outputs = network.intermediates(normalise(pixels, self.mean, self.std))
+        return [_pooled(output, len(pixels)) for output in outputs]
+
+
+def _pooled(output: Array, count: int) -> Features:
+    if output.ndim not in (2, 4) or len(output) != count:
+        raise ValueError(f"{count} images gave shape {output.shape}, not a vector each")
+    return (output.mean((1, 2)) if output.ndim == 4 else output).astype(np.float32)
+
+
+class HalfPrecision(nnx.Module):
+    """float16 keeps three more bits than bfloat16, and these networks stay well in its range."""
+
+    def __init__(self, network: Any) -> None:
+        self.network = jax.tree.map(lambda weight: weight.astype(np.float16), network)
+
+    def __call__(self, x: Maps) -> Features:
+        return self.network(x.astype(np.float16))
+
+    def intermediates(self, x: Maps) -> Iterator[Maps]:
+        return self.network.intermediates(x.astype(np.float16))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +87,12 @@ class Pretrained:
     trained_on: str = ILSVRC
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
+
+    def load(self, name: str, tensors: Checkpoint) -> Extractor:
+        network = self.build(tensors)
+        if name in LIBRARY and runtime.mixed_precision():
+            network = HalfPrecision(network)
+        return Extractor(name, network, View(), self.mean, self.std, tensors.close())
 
 
 _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
@@ -84,8 +110,8 @@ LIBRARY = tuple(_LIBRARY)
 
 
 def _bit(size: str, depths: Sequence[int], width: int) -> Pretrained:
-    build, half = partial(BiT, depths=depths, width=width), (0.5, 0.5, 0.5)
-    return Pretrained(build, f"timm/resnetv2_{size}_bit.goog_in21k", "ImageNet-21k", half, half)
+    build = partial(BiT, depths=depths, width=width)
+    return Pretrained(build, f"timm/resnetv2_{size}_bit.goog_in21k", "ImageNet-21k", HALF, HALF)
 
 
 def _dinov2(size: str, depth: int, dim: int) -> Pretrained:
@@ -103,83 +129,7 @@ PRETRAINED = {
 }
 
 
-def beyond_ilsvrc(names: Sequence[str]) -> str:
-    """Names the extractors that were trained on more than ILSVRC-2012, with their data."""
-    data = {name: PRETRAINED[name].trained_on for name in names if name in PRETRAINED}
-    return ", ".join(f"{name} ({seen})" for name, seen in data.items() if seen != ILSVRC)
-
-
-def extractor_name(choice: Any) -> str:
-    """The name under which an extractor is reported. Refuses an unknown one."""
-    if isinstance(choice, Extractor):
-        return choice.name
-    if not isinstance(choice, str):
-        return getattr(choice, "__name__", type(choice).__name__)
-    name = choice.partition("=")[0]
-    if name in PRETRAINED or plugins.is_reference(choice):
-        return name
-    if runs.is_run(choice):
-        return runs.run_name(choice)
-    hint = " Or give the workdir of a training run, or your own as package.module:name."
-    raise unknown("extractor", name, PRETRAINED, hint)
-
-
-def extractor_names(choices: Sequence[Any]) -> list[str]:
-    names = [extractor_name(choice) for choice in choices]
-    if not names or len(set(names)) < len(names):
-        raise InputError(f"Give one or more extractors with distinct names, not {names}.")
-    return names
-
-
-def as_choices(given: Any) -> list[Any]:
-    """Lists one extractor, several, or several in one string with commas."""
-    if isinstance(given, str):
-        return [choice.strip() for choice in given.split(",") if choice.strip()]
-    return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def check_available(choices: Sequence[Any]) -> None:
-    """Refuses within seconds, naming all weights that are neither here nor on the hub."""
-    extractor_names(choices)
-    sources = [source for choice in choices if (source := _weights_source(choice))]
-    with ThreadPoolExecutor(len(PRETRAINED)) as pool:
-        all_of([pool.submit(weights.check_available, *source).result for source in sources])
-
-
-def with_weights_from(folder: Path, choices: Sequence[Any]) -> list[Any]:
-    """Points built-in extractors to their weights in the folder, where it has them."""
-
-    def pointed(choice: Any) -> Any:
-        file = isinstance(choice, str) and choice in PRETRAINED and weights.search(folder, choice)
-        return f"{choice}={file}" if file else choice
-
-    return [pointed(choice) for choice in choices]
-
-
-def weights_file(choice: Any) -> Path | None:
-    """A built-in extractor's weights, if they need no download."""
-    source = _weights_source(choice)
-    return weights.locate(*source) if source else None
-
-
-def load_extractor(choice: Any) -> Extractor:
-    """Loads `NAME`, `NAME=WEIGHTS`, `package.module:name`, a training run, or an object."""
-    name, source = extractor_name(choice), _weights_source(choice)
-    if not source and runs.is_run(choice):
-        run = runs.load(choice)
-        return _adopt(name, Extractor(name, run.backbone(), run.recipe.view))
-    if not source:
-        return _adopt(name, plugins.resolve(choice) if isinstance(choice, str) else choice)
-    entry, tensors = PRETRAINED[name], weights.find_checkpoint(*source)
-    return Extractor(name, entry.build(tensors), View(), entry.mean, entry.std, tensors.close())
-
-
-def _weights_source(choice: Any) -> tuple[str, str, str] | None:
-    name, _, location = choice.partition("=") if isinstance(choice, str) else ("", "", "")
-    return (name, PRETRAINED[name].repository, location) if name in PRETRAINED else None
-
-
-def _adopt(name: str, backbone: Any) -> Extractor:
+def adopt(name: str, backbone: Any) -> Extractor:
     """Takes an Extractor, a module, a function of images, or a function that returns one."""
     if _needs_no_arguments(backbone):
         backbone = backbone()

@@ -24,7 +24,8 @@ class Conv(nnx.Module):
     ) -> None:
         self.size, self.stride = kernel.shape[-1], stride
         # The widest layers see maps too small to repay a kernel of four times the size.
-        self.winograd = runtime.on_cpu() and (self.size, stride) == (3, 1) and len(kernel) < 512
+        suits = (self.size, stride) == (3, 1) and len(kernel) < 512
+        self.winograd = suits and runtime.on_cpu() and not runtime.mixed_precision()
         kernel = np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
         self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
         self.bias = nnx.data(bias)

@@ -1,6 +1,6 @@
 """ResNet (He et al. 2016), as torchvision builds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,18 @@ class Block(nnx.Module):
         return relu(residual + (x if self.shortcut is None else self.shortcut(x)))
 
 
+def stages(
+    conv: Callable[..., Any], depths: Sequence[int], width: int, bottleneck: bool
+) -> nnx.List[Block]:
+    blocks, channels = nnx.List[Block](), width
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            name, stride = f"layer{stage + 1}.{index}", 2 if stage and not index else 1
+            blocks.append(Block(conv, name, channels, width << stage, stride, bottleneck))
+            channels = blocks[-1].outputs
+    return blocks
+
+
 class ResNet(nnx.Module):
     """Returns the global average of the last stage. `conv` builds each layer from `weights`."""
 
@@ -52,19 +64,12 @@ class ResNet(nnx.Module):
     ) -> None:
         conv = partial(conv, weights)
         self.stem = conv("conv1", 3, 64, 7, 2, norm="bn1")
-        self.blocks = nnx.List[Block]()
-        channels = 64
-        for stage, depth in enumerate(depths):
-            for index in range(depth):
-                name, stride = f"layer{stage + 1}.{index}", 2 if stage and not index else 1
-                self.blocks.append(Block(conv, name, channels, 64 << stage, stride, bottleneck))
-                channels = self.blocks[-1].outputs
+        self.blocks = stages(conv, depths, 64, bottleneck)
 
     def __call__(self, x: Maps) -> Features:
-        return self.maps(x).mean((1, 2))
+        return [*self.intermediates(x)][-1].mean((1, 2))
 
-    def maps(self, x: Maps) -> Maps:
+    def intermediates(self, x: Maps) -> Iterator[Maps]:
         x = max_pool(relu(self.stem(x)))
         for block in self.blocks:
-            x = block(x)
-        return x
+            yield (x := block(x))

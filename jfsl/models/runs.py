@@ -1,24 +1,26 @@
 """A training run's best model: one safetensors file, with a JSON header and no code."""
 
 import dataclasses
+import functools
 import inspect
-import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import nnx
 
-from jfsl import plugins, storage
+from jfsl import plugins, runtime, storage
 from jfsl.data.images import View
 from jfsl.errors import InputError, some, unknown
+from jfsl.formats import Format
+from jfsl.models.extractors import IMAGENET_MEAN, IMAGENET_STD, Extractor
 from jfsl.models.state import Weights, under, weights_of, with_weights
-from jfsl.models.trainable import BACKBONES
+from jfsl.models.trainable import BACKBONES, Ensemble
 
 FILE = "run.safetensors"
-FORMAT_VERSION = 1
-_HEADER, _IMAGES = "jfsl.run", "training_images"
+FORMAT = Format("run", 2)  # Format 1 lacks a recipe's last four fields.
+DATASET_JOINT = " + "
+_IMAGES = "training_images"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +34,24 @@ class Recipe:
     ways: int
     shots: int
     queries: int
-    dataset: str
-    classes: dict[str, list[str]]  # Under train, valid and test.
+    dataset: str  # Several are joined, and then their classes are named "DATASET/CLASS".
+    classes: dict[str, list[str]]  # Under train, valid and test. An imported run records none.
     outputs: int  # The training classes, with their rotations.
     loss: str = ""  # A user's own.
     beta: float = 0.0  # This and the temperatures are FEAT's.
     temperatures: tuple[float, ...] = (1.0, 1.0)
+    title: str = ""  # Its name in results, in place of its workdir.
+    aligned: bool = False  # See `View`.
+    normalisation: Sequence[Sequence[float]] = (IMAGENET_MEAN, IMAGENET_STD)
+    members: int = 1
+
+    @property
+    def datasets(self) -> list[str]:
+        return self.dataset.split(DATASET_JOINT)
 
     @property
     def view(self) -> View:
-        return View(self.size, self.resize)
+        return View(self.size, self.resize, self.aligned)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,13 +59,36 @@ class Run:
     name: str
     recipe: Recipe
     steps: int
-    weights: Weights
+    read_weights: Callable[[], Weights]
     images: np.ndarray  # The first 8 bytes of each training image's content key.
     own_backbone: str = ""
 
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self.read_weights()
+
+    @property
+    def backbone_weights(self) -> Weights:
+        return under("backbone", self.weights)
+
+    @property
+    def title(self) -> str:
+        return self.recipe.title or self.name
+
+    @property
+    def weights_id(self) -> str:
+        return runtime.digest(*(w for _, w in sorted(self.backbone_weights.items()))).hex()
+
+    @property
+    def kernels_id(self) -> str:
+        """The same for a network and all FiLM runs on it."""
+        kernels = (w for _, w in sorted(self.backbone_weights.items()) if w.ndim == 4)
+        return runtime.digest(self.recipe.view, *kernels).hex()
+
     def describe(self) -> str:
         r = self.recipe
-        return f"{self.name}: {r.method} with {r.backbone} on {r.dataset}, {self.steps:,} steps"
+        length = f"{self.steps:,} steps" if r.classes else "imported"
+        return f"{self.title}: {r.method} with {r.backbone} on {r.dataset}, {length}"
 
     def backbone(self) -> Any:
         # Importing a module that a file names would let the file run code.
@@ -64,16 +97,25 @@ class Run:
                 f"{self.name} has a backbone that is not built in. If you trust it, give the run "
                 f"as {self.name}={self.recipe.backbone}"
             )
-        fresh = new_backbone(self.own_backbone or self.recipe.backbone, nnx.Rngs(0))
-        own, expected = under("backbone", self.weights), weights_of(fresh)
+        fresh = new_backbone(self.own_backbone or self.recipe.backbone, 0, self.recipe.members)
+        own, expected = self.backbone_weights, weights_of(fresh)
         shapes = ({(k, v.shape) for k, v in each.items()} for each in (own, expected))
         if differing := set.symmetric_difference(*shapes):
             raise InputError(f"{self.name} is for another backbone: see {some(sorted(differing))}.")
         return with_weights(fresh, own)
 
+    def extractor(self) -> Extractor:
+        # Classifiers know a run that has no title by the constants of its program.
+        identity, recipe = self.weights_id if self.recipe.title else "", self.recipe
+        mean, std = recipe.normalisation
+        return Extractor(self.title, self.backbone(), recipe.view, mean, std, identity)
 
-def new_backbone(name: str, rngs: nnx.Rngs) -> Any:
+
+def new_backbone(name: str, seed: int | nnx.Rngs, members: int = 1) -> Any:
     """A built-in backbone, or `package.module:name`: an NNX module, or what builds one."""
+    rngs = seed if isinstance(seed, nnx.Rngs) else nnx.Rngs(seed)
+    if members > 1:
+        return Ensemble([new_backbone(name, rngs) for _ in range(members)])
     if name in BACKBONES:
         return BACKBONES[name](rngs)
     if not plugins.is_reference(name):
@@ -86,6 +128,10 @@ def new_backbone(name: str, rngs: nnx.Rngs) -> Any:
     if not isinstance(own, nnx.Module):
         raise InputError(f"The backbone {name} must be a Flax NNX module, or build one.")
     return nnx.clone(own)
+
+
+def member_folder(bank: str, domain: str, film: bool = False) -> str:
+    return f"{bank.rstrip('/')}/{'film' if film else 'networks'}/{domain}"
 
 
 def is_run(choice: Any) -> bool:
@@ -103,25 +149,22 @@ def run_name(choice: str) -> str:
 
 
 def save(run: Run) -> None:
-    header = {"version": FORMAT_VERSION, "steps": run.steps, **dataclasses.asdict(run.recipe)}
-    arrays = {name: np.asarray(array, order="C") for name, array in run.weights.items()}
-    content = safetensors.numpy.save(arrays | {_IMAGES: run.images}, {_HEADER: json.dumps(header)})
+    header = {"steps": run.steps, **dataclasses.asdict(run.recipe)}
+    content = FORMAT.to_bytes(header, run.weights | {_IMAGES: run.images})
     storage.write_bytes(storage.as_path(run.name) / FILE, content)
 
 
 def load(choice: str) -> Run:
+    """Reads the weights only when they are first used."""
     name = run_name(choice)
     if not is_run(choice):
         raise InputError(f"{name} is not a training run: there is no {FILE} in it.")
-    try:
-        with safetensors.safe_open(
-            storage.local_copy(storage.as_path(name) / FILE), "numpy"
-        ) as file:
-            header = json.loads((file.metadata() or {})[_HEADER])
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-        if (version := header.pop("version")) > FORMAT_VERSION:
-            raise InputError(f"{name} has format {version}, from a later jfsl. Upgrade.")
-        steps, images = header.pop("steps"), arrays.pop(_IMAGES)
-        return Run(name, Recipe(**header), steps, arrays, images, choice[len(name) + 1 :])
-    except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise InputError(f"{name}/{FILE} is damaged: {error}") from error
+    path = storage.as_path(name) / FILE
+
+    def weights() -> Weights:
+        with FORMAT.open(path) as (_, file):
+            return {key: file.get_tensor(key) for key in file.offset_keys() if key != _IMAGES}
+
+    with FORMAT.open(path) as (header, file):
+        steps, images = header.pop("steps"), file.get_tensor(_IMAGES)
+        return Run(name, Recipe(**header), steps, weights, images, choice[len(name) + 1 :])

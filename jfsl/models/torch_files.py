@@ -20,6 +20,7 @@ _DTYPES = {
     "ByteStorage": np.uint8,
     "BoolStorage": np.bool_,
 }
+_NOTES = ("numpy.core.multiarray.scalar", "numpy.dtype", "_codecs.encode", "argparse.Namespace")
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 
 
@@ -34,6 +35,16 @@ class _Tensor:
         # Unlike as_strided, this constructor checks that the view stays inside its buffer.
         strides = [stride * values.itemsize for stride in self.strides]
         return np.ndarray(self.shape, values.dtype, values, self.offset * values.itemsize, strides)
+
+
+class _Note:
+    """Stands for what training scripts save beside the tensors, and keeps none of it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 class _Unpickler(pickle.Unpickler):
@@ -53,6 +64,8 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch" | "torch.cuda", _ if name in _DTYPES:
                 return name
+            case _ if f"{module}.{name}".replace("._core", ".core") in _NOTES:
+                return _Note
         raise ValueError(f"it would run {module}.{name}; save only the model's state_dict()")
 
     def persistent_load(self, reference: Any) -> str:

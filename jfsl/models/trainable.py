@@ -1,71 +1,21 @@
 """Backbones that can be trained. Each maps NHWC images to feature maps, in the images' type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
-from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import convolve, max_pool
-from jfsl.models.layers import Maps
+from jfsl.models.convolution import Maps
+from jfsl.models.domain_resnet import DomainResNet
+from jfsl.models.learned_layers import ConvNorm, Source
 from jfsl.models.resnet import ResNet
+from jfsl.models.resnet12 import ResNet12
 
-
-def conv_kernel(rngs: nnx.Rngs, size: int, inputs: int, outputs: int) -> nnx.Param:
-    deviation = (2 / (size * size * outputs)) ** 0.5
-    return nnx.Param(deviation * jax.random.normal(rngs.params(), (size, size, inputs, outputs)))
-
-
-class BatchNorm(nnx.BatchNorm):
-    """Written as one scale and shift, which saves a pass over the maps in each direction."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, momentum=0.9, epsilon=1e-5, rngs=nnx.Rngs(0))
-
-    def apply(self, x: Maps, pool: bool = False, running: bool | None = None) -> Maps:
-        """Normalises, and then with `pool` takes the maximum of each 2 × 2 cell."""
-        assert self.scale is not None and self.bias is not None
-        mean, variance = self.mean[...], self.var[...]
-        if not (self.use_running_average if running is None else running):
-            rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-            mean = rows.mean(0)
-            variance = jnp.maximum((rows * rows).mean(0) - mean**2, 0)
-            for average, new in ((self.mean, mean), (self.var, variance)):
-                average[...] += (1 - self.momentum) * (jax.lax.stop_gradient(new) - average[...])
-        factor = self.scale[...] * jax.lax.rsqrt(variance + self.epsilon)
-        if pool:  # Pooling first leaves a quarter of the work. A negative factor seeks the minimum.
-            sign = jnp.where(factor < 0, -1, 1).astype(x.dtype)
-            x = max_pool(x * sign, 2) * sign
-        return (x * factor + (self.bias[...] - mean * factor)).astype(x.dtype)
-
-
-class ConvNorm(nnx.Module):
-    def __init__(
-        self,
-        source: nnx.Rngs | Checkpoint,
-        name: str,
-        inputs: int,
-        outputs: int,
-        size: int,
-        stride: int = 1,
-        *,
-        norm: str = "",
-    ) -> None:
-        """Starts at random, or from a checkpoint's convolution `name` and BatchNorm `norm`."""
-        self.stride, self.norm = stride, BatchNorm(outputs)
-        if isinstance(source, nnx.Rngs):
-            self.kernel = conv_kernel(source, size, inputs, outputs)
-            return
-        kernel = source.take(f"{name}.weight", outputs, inputs, size, size)
-        self.kernel = nnx.Param(jnp.asarray(kernel.transpose(2, 3, 1, 0)))
-        parts = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-        for ours, theirs in parts.items():
-            getattr(self.norm, ours)[...] = jnp.asarray(source.take(f"{norm}.{theirs}", outputs))
-
-    def __call__(self, x: Maps, pool: bool = False) -> Maps:
-        return self.norm.apply(convolve(x, self.kernel[...].astype(x.dtype), self.stride), pool)
+FILM = "_film"
 
 
 class Conv4(nnx.Module):
@@ -76,21 +26,46 @@ class Conv4(nnx.Module):
         self.layers = nnx.List(ConvNorm(rngs, "", inputs, 64, 3) for inputs in (3, 64, 64, 64))
 
     def __call__(self, x: Maps) -> Maps:
+        return [*self.intermediates(x)][-1]
+
+    def intermediates(self, x: Maps) -> Iterator[Maps]:
         for index, layer in enumerate(self.layers):
-            x = jax.nn.relu(layer(x, pool=index < self.pools))
-        return x
+            yield (x := jax.nn.relu(layer(x, pool=index < self.pools)))
 
 
 class ResNet18(ResNet):
-    def __init__(self, source: nnx.Rngs | Checkpoint) -> None:
+    def __init__(self, source: Source) -> None:
         super().__init__(source, (2, 2, 2, 2), bottleneck=False, conv=ConvNorm)
 
     def __call__(self, x: Maps) -> Maps:
-        return self.maps(x)
+        return [*self.intermediates(x)][-1]
 
 
-BACKBONES: dict[str, Callable[[nnx.Rngs], Any]] = {
+class Ensemble(nnx.Module):
+    """Backbones of one architecture, which run under `vmap`."""
+
+    def __init__(self, members: Sequence[nnx.Module]) -> None:
+        self.members = jax.tree.map(lambda *arrays: jnp.stack(arrays), *members)
+
+    def __call__(self, x: Maps) -> Maps:
+        """The members' maps, side by side."""
+        return jnp.concatenate(self.each(x, axis=None), axis=-1)
+
+    def each(self, x: Array, axis: int | None) -> Float[Array, "member batch ..."]:
+        """With an `axis`, each member gets its own images along it."""
+        return nnx.vmap(lambda member, own: member(own), in_axes=(0, axis))(self.members, x)
+
+
+_DOMAIN_RESNETS = {"sur_resnet18": ((2, 2, 2, 2), 64), "sur_resnet10_small": ((1, 1, 1, 1), 32)}
+BACKBONES: dict[str, Callable[[Any], Any]] = {
     "conv4": Conv4,
-    "conv4_maps": lambda rngs: Conv4(rngs, pools=2),
+    "conv4_maps": partial(Conv4, pools=2),
     "resnet18": ResNet18,
+    "resnet12": ResNet12,
+    "resnet12_small": partial(ResNet12, width=16),
+    **{
+        name + FILM * film: partial(DomainResNet, depths=depths, width=width, film=film)
+        for name, (depths, width) in _DOMAIN_RESNETS.items()
+        for film in (False, True)
+    },
 }

@@ -9,7 +9,7 @@ import huggingface_hub
 
 from jfsl import storage
 from jfsl.errors import InputError, some
-from jfsl.models.checkpoint import Checkpoint
+from jfsl.models.checkpoint import Checkpoint, read_tensors
 
 HUB_FILE = "model.safetensors"
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar")
@@ -60,7 +60,7 @@ def find_checkpoint(name: str, repository: str, location: str = "") -> Checkpoin
         with _from_hub(name, repository):
             path = Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
     try:
-        return Checkpoint.read(storage.local_copy(path))
+        return Checkpoint(read_tensors(path), str(path))
     except InputError as error:
         if path != _in_hub_cache(repository):
             raise

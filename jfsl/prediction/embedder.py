@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jfsl.errors import InputError
 from jfsl.features.network import Network, load_networks
-from jfsl.models.extractors import PRETRAINED, as_choices, extractor_name
+from jfsl.models.choices import as_choices, built_in, extractor_name
 from jfsl.storage import as_path
 
 VIEWS = ("whole", "crop")
@@ -28,10 +28,9 @@ def load(choices: Any, view: str) -> tuple[list[Network], tuple[ExtractorRecord,
     if view == "whole":
         networks = [network.seeing_whole() for network in networks]
     for choice, network in zip(as_choices(choices), networks, strict=True):
-        built_in = isinstance(choice, str) and network.name in PRETRAINED
-        path = choice.partition("=")[2] if built_in else ""
-        path = path and str(as_path(path).absolute())
-        records.append(ExtractorRecord(network.name, network.weights_id, path, built_in))
+        source = built_in(choice)
+        path = str(as_path(source[2]).absolute()) if source and source[2] else ""
+        records.append(ExtractorRecord(network.name, network.weights_id, path, bool(source)))
     return networks, tuple(records)
 
 
@@ -57,7 +56,7 @@ def reload(records: Sequence[ExtractorRecord], view: str, given: Any = None) -> 
 
 def _choice(record: ExtractorRecord) -> str:
     # Importing a module that a file names would let the file run code.
-    if not (record.built_in and record.name in PRETRAINED):
+    if not (record.built_in and built_in(record.name)):
         raise InputError(
             f"This classifier uses the extractor '{record.name}', which is not built in. Pass it "
             "with --extractors, or as extractors= to load()."

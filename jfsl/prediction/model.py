@@ -14,7 +14,7 @@ from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.network import Network
 from jfsl.learners.base import Blocks
 from jfsl.learners.methods import find_method
-from jfsl.models.extractors import as_choices
+from jfsl.models.choices import as_choices
 from jfsl.prediction import embedder, likeness
 from jfsl.prediction.solver import Solver, check_task, probabilities
 

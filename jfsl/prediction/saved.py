@@ -1,24 +1,21 @@
 """A classifier on disk: one safetensors file, with a JSON header and no code."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from jfsl.errors import InputError
+from jfsl.formats import Format, LaterFormat
 from jfsl.learners.methods import METHODS, Method, find_method
 from jfsl.prediction import embedder
 from jfsl.prediction.likeness import Familiarity
 from jfsl.prediction.model import Model
 from jfsl.prediction.solver import Solver
-from jfsl.storage import atomic_write
+from jfsl.storage import write_bytes
 
-FORMAT_VERSION = 1
-_HEADER = "jfsl.classifier"
+FORMAT = Format("classifier", 1)
 
 
 def save(model: Model, path: Path) -> None:
@@ -27,7 +24,6 @@ def save(model: Model, path: Path) -> None:
     if not all(isinstance(label, str | int | float) for label in classes):
         raise InputError(f"Only text and numbers can be saved as labels, not {classes[0]!r}.")
     header = {
-        "version": FORMAT_VERSION,
         "method": method.name,
         "built_in_method": method.built_in,
         "widths": model.solver.widths,
@@ -44,24 +40,16 @@ def save(model: Model, path: Path) -> None:
         "example_keys": np.frombuffer(b"".join(model.example_keys), np.uint8).reshape(-1, 16),
         **{_name(place): leaf for place, leaf in jax.tree.leaves_with_path(model.state)},
     }
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(arrays, {_HEADER: json.dumps(header)}))
+    write_bytes(path, FORMAT.to_bytes(header, arrays))
 
 
 def load(path: Path, extractors: Any = None, method: Any = None) -> Model:
     """Users' own extractors and methods must be passed in: a file never causes an import."""
     if not path.is_file():
         raise InputError(f"There is no classifier file at {path}.")
-    try:
-        header = _read_header(path)
-        if header["version"] > FORMAT_VERSION:
-            raise InputError(f"{path} has format {header['version']}, from a later jfsl. Upgrade.")
-        model = _assemble(header, safetensors.numpy.load_file(path), _method(header, method))
-    except InputError:
-        raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a jfsl classifier, or is damaged: {error}") from error
+    with FORMAT.open(path) as (header, file):
+        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        model = _assemble(header, arrays, _method(header, method))
     if model.extractors:
         model.networks = embedder.reload(model.extractors, model.view, extractors)
     return model
@@ -69,14 +57,10 @@ def load(path: Path, extractors: Any = None, method: Any = None) -> Model:
 
 def is_classifier(path: Path) -> bool:
     try:
-        return bool(_read_header(path))
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError):
-        return False
-
-
-def _read_header(path: Path) -> Any:
-    with safetensors.safe_open(path, "numpy") as file:
-        return json.loads((file.metadata() or {})[_HEADER])
+        with FORMAT.open(path):
+            return True
+    except (InputError, OSError) as error:
+        return isinstance(error, LaterFormat)
 
 
 def _method(header: dict[str, Any], given: Any) -> Method:

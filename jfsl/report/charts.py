@@ -48,7 +48,8 @@ def _accuracy_charts(results: Sequence[Result], names: Names) -> Iterator[Chart]
     which = f" (the {len(colours)} most accurate)" if len(colours) < len(rows) else ""
 
     def lines(axis: str, x: Callable[[Result], float], fixed: Callable[[Result], str]) -> Any:
-        panels = grouped(shown, lambda result: names.dataset(result) + fixed(result))
+        placed = [result for result in shown if x(result)]  # Variable ways and shots are 0.
+        panels = grouped(placed, lambda result: names.dataset(result) + fixed(result))
         panels = {title: own for title, own in panels.items() if len(set(map(x, own))) > 1}
         if panels:
             svg = _panels(panels, lambda axes, own: _lines(axes, own, axis, x, names, colours))

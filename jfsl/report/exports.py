@@ -12,7 +12,14 @@ _LATEX = str.maketrans(
     | {character: f"{{{character}}}" for character in "[]*"}  # After \\ they would be arguments.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " "}
-    | {"±": r"$\pm$", "λ": r"$\lambda$", "†": r"\dag{}", "‡": r"\ddag{}", "§": r"\S{}"}
+    | {
+        "±": r"$\pm$",
+        "λ": r"$\lambda$",
+        "†": r"\dag{}",
+        "‡": r"\ddag{}",
+        "§": r"\S{}",
+        "¶": r"\P{}",
+    }
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jfsl import storage
 from jfsl.evaluation.results import Result, Tables, half_interval
-from jfsl.models.extractors import beyond_ilsvrc
+from jfsl.models.choices import beyond_ilsvrc
 from jfsl.report import page, stored
 from jfsl.report.spreadsheet import write_rows
 from jfsl.report.tables import STUDY_TITLES
@@ -56,8 +56,7 @@ def _cell(result: Result) -> dict[str, object]:
         "dataset": result.dataset,
         "method": result.method,
         "extractors": "+".join(result.extractors),
-        "ways": result.ways,
-        "shots": result.shots,
+        **dict(zip(("ways", "shots"), result.setting.cells, strict=True)),
     }
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jfsl.evaluation.results import Result, Tables, half_interval
-from jfsl.models.extractors import beyond_ilsvrc
-from jfsl.report import published
+from jfsl.models.choices import beyond_ilsvrc, layer_range
+from jfsl.report import chowdhury, dvornik
+from jfsl.report.quoted import MARKS
 
 Key = TypeVar("Key", bound=Hashable)
 _ALL_PAIRS_UP_TO = 6
@@ -39,7 +40,8 @@ class Names:
     """Short names for rows and columns, which say only what tells these results apart."""
 
     def __init__(self, results: Sequence[Result]) -> None:
-        sets = list(dict.fromkeys(r.extractors for r in results if len(r.extractors) > 1))
+        several = (r.extractors for r in results if len(r.extractors) > 1)
+        sets = [blocks for blocks in dict.fromkeys(several) if not layer_range(blocks)]
         self._sets = {
             blocks: f"all {len(blocks)}" if len(sets) == 1 else f"set {number}"
             for number, blocks in enumerate(sets, 1)
@@ -47,7 +49,8 @@ class Names:
         queries = grouped(results, lambda r: (r.dataset, r.ways, r.shots)).values()
         self._mixed = {own[0].dataset for own in queries if len({r.queries for r in own}) > 1}
         self.legend = [f"{name.capitalize()}: {', '.join(b)}." for b, name in self._sets.items()]
-        self.legend += [f"{text}." for text in dict.fromkeys(r.training for r in results) if text]
+        trainings = dict.fromkeys(run for r in results for run in r.training.split("; "))
+        self.legend += [f"{text}." for text in trainings if text]
         if more := beyond_ilsvrc([name for result in results for name in result.extractors]):
             self.legend.append(f"Trained on more than ILSVRC-2012: {more}.")
 
@@ -56,7 +59,8 @@ class Names:
         return " ".join([result.method, *(f"({remark})" for remark in remarks if remark)])
 
     def extractors(self, result: Result) -> str:
-        return self._sets.get(result.extractors, result.extractors[0])
+        blocks = result.extractors
+        return self._sets.get(blocks) or layer_range(blocks) or blocks[0]
 
     def row(self, result: Result) -> str:
         return f"{self.method(result)}, {self.extractors(result)}"
@@ -76,28 +80,30 @@ def episodes(results: Sequence[Result]) -> str:
 
 
 def by_setting(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
-    for (ways, shots), own in sorted(grouped(results, lambda r: (r.ways, r.shots)).items()):
-        yield f"{ways}-way {shots}-shot", own
+    for _, own in sorted(grouped(results, lambda r: (r.ways, r.shots)).items()):
+        yield str(own[0].setting), own
 
 
 def accuracy_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:
     for setting, own in by_setting(results):
         columns: dict[tuple[str, bool], dict[tuple[str, str], str]] = {}
+        credits: dict[str, None] = {}
         for dataset, cells in grouped(own, names.dataset).items():
             keyed = {(names.method(r), names.extractors(r)): r for r in cells}
             columns[dataset, False] = {row: accuracy(result) for row, result in keyed.items()}
-            paper = {row: published.figure(result) for row, result in keyed.items()}
-            paper |= {(name, ""): figure for name, figure in published.baselines(cells).items()}
-            if any(paper.values()):
-                columns[dataset, True] = paper
+            for paper in (chowdhury, dvornik):
+                printed = {row: paper.figure(result) for row, result in keyed.items()}
+                printed |= {(name, ""): figure for name, figure in paper.baselines(cells).items()}
+                if any(printed.values()):
+                    columns[dataset, True], credits[paper.CREDIT] = printed, None
         order = sorted(
             {row: None for c in columns.values() for row in c}, key=lambda row: not row[1]
         )
         rows = [[*row, *(column.get(row, "") for column in columns.values())] for row in order]
         header = ["method", "extractors", *("paper" if p else name for name, p in columns)]
         quoted = "".join(text for (_, p), c in columns.items() if p for text in c.values())
-        notes = [f"{mark} {meaning}" for mark, meaning in published.MARKS.items() if mark in quoted]
-        notes += [published.CREDIT] * bool(quoted) + names.legend
+        notes = [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in quoted]
+        notes += [*credits, *names.legend]
         yield Table(f"{setting}: accuracy in percent over {episodes(own)}", header, rows, 2, notes)
 
 
@@ -136,7 +142,7 @@ def selection_tables(results: Sequence[Result], names: Names) -> Iterator[Table]
     for row, own in grouped(chosen, names.row).items():
         own = sorted(own, key=lambda result: (result.ways, result.shots))
         rows = [
-            [names.dataset(r), f"{r.ways}-way {r.shots}-shot"]
+            [names.dataset(r), str(r.setting)]
             + [f"{v.mean():.3f} ± {half_interval(v):.3f}" for v in r.selection.values()]
             for r in own
         ]

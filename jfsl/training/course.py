@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -11,64 +12,107 @@ from flax import nnx
 from jfsl import plugins, runtime, storage
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Setting
-from jfsl.data.named import data_folder
+from jfsl.data.named import weights_folder
 from jfsl.errors import InputError, unknown
 from jfsl.features.extraction import identify_all
 from jfsl.features.identity import shorten
-from jfsl.learners.trained import TRAINED
-from jfsl.learners.trained.base import Model
-from jfsl.models import runs, weights
-from jfsl.models.extractors import PRETRAINED
-from jfsl.models.trainable import ResNet18
+from jfsl.learners.trained import TRAINABLE
+from jfsl.learners.trained.base import Model, frozen
+from jfsl.models import choices, runs, weights
+from jfsl.models.extractors import HALF, IMAGENET_MEAN, IMAGENET_STD
+from jfsl.models.state import with_weights
+from jfsl.models.trainable import BACKBONES, ResNet18
 
 _GROUPS_NEEDED = 10
-_MAY_CHANGE = ("steps", "epochs", "test_on", "precision", "pretrain_steps")
+_POSITIVE = (
+    *("lr", "size", "batch_size", "check_every"),
+    *("valid_episodes", "valid_share", "temperature"),
+)
+_MAY_CHANGE = ("steps", "epochs", "test_on", "layers", "precision", "pretrain_steps")
+
+
+class Domain(NamedTuple):
+    data: Dataset
+    valid: Dataset | None = None  # If there is none, classes are held out by the seed.
 
 
 class Course:
-    """Trains `config.train` at one setting, into `folder`."""
+    """Trains `config.train` at one setting, into `folder`.
 
-    def __init__(self, config: Any, dataset: Dataset, setting: Setting, folder: str) -> None:
+    `builds_on` is a run that is trained before it: its start, or its teacher.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        domains: Sequence[Domain],
+        setting: Setting,
+        folder: str,
+        title: str = "",
+        builds_on: str = "",
+    ) -> None:
         train = config.train
-        _check_fields(train, dataset, folder)
-        self.config, self.setting, self.folder = config, setting, folder
-        self.method = TRAINED[train.method]
+        _check_fields(train, domains, setting, folder)
+        self.config, self.setting, self.folder, self.builds_on = config, setting, folder, builds_on
+        self.method, self.turns = TRAINABLE[train.method], 4 if train.rotations else 1
         self.loss = plugins.resolve(train.loss) if train.loss else None
-        self.parts = split_classes(dataset, train, setting.ways, config.seed)
-        for part in self.parts.values():
-            if part.classes:
-                setting.check(part)
-        turns = 4 if train.rotations else 1
+        split = [_parts(domain, train, setting, config.seed) for domain in domains]
+        self.parts = {name: [parts[name] for parts in split] for name in ("train", "valid", "test")}
+        for name, own in self.parts.items():
+            for part in own if name != "train" or self.method.episodic else ():
+                if part.classes:
+                    setting.check(part)
+        self.recipe = self._recipe(title)
+        images = self.turns * sum(int(part.sizes.sum()) for part in self.parts["train"])
+        budget = train.steps if train.steps >= 0 else train.epochs * -(-images // train.batch_size)
+        self.steps = -(-budget // self.method.episodes_per_step)
+        self.steps_between_checks = max(train.check_every // self.method.episodes_per_step, 1)
+
+    def _recipe(self, title: str) -> runs.Recipe:
+        train, setting, names = (
+            self.config.train,
+            self.setting,
+            [p.name for p in self.parts["train"]],
+        )
         keeps_maps = (train.backbone, self.method.input) == ("conv4", "maps")
-        self.recipe = runs.Recipe(
+        prefixes = [f"{name}/" * (len(names) > 1) for name in names]
+        classes = {
+            part: [p + name for p, each in zip(prefixes, own, strict=True) for name in each.classes]
+            for part, own in self.parts.items()
+        }
+        return runs.Recipe(
             train.method,
             "conv4_maps" if keeps_maps else train.backbone,
             train.size,
             train.resize or None,
-            **dataclasses.asdict(setting),
-            dataset=dataset.name,
-            classes={name: list(part.classes) for name, part in self.parts.items()},
-            outputs=turns * len(self.parts["train"].classes),
+            setting.ways,
+            setting.shots,
+            setting.queries,
+            dataset=runs.DATASET_JOINT.join(names),
+            classes=classes,
+            outputs=self.turns * len(classes["train"]),
             loss=train.loss,
             beta=train.beta[setting.shots > 1],
             temperatures=(train.temperature, train.auxiliary_temperature[setting.shots > 1]),
+            title=title,
+            aligned=train.aligned,
+            normalisation=(HALF, HALF) if self.method.in_bank else (IMAGENET_MEAN, IMAGENET_STD),
+            members=train.members if train.method == "robust" else 1,
         )
-        per_epoch = -(-turns * int(self.parts["train"].sizes.sum()) // train.batch_size)
-        budget = train.steps if train.steps >= 0 else train.epochs * per_epoch
-        self.steps = -(-budget // self.method.episodes_per_step)
-        self.steps_between_checks = max(train.check_every // self.method.episodes_per_step, 1)
 
     def describe(self) -> str:
-        sizes = ", ".join(f"{len(part.classes):,} {name}" for name, part in self.parts.items())
+        recipe = self.recipe
+        sizes = ", ".join(f"{len(names):,} {part}" for part, names in recipe.classes.items())
         return (
-            f"{self.folder}: {self.recipe.method} with {self.recipe.backbone} for {self.steps:,} "
-            f"steps, at {self.setting} on {self.recipe.dataset} (classes: {sizes})"
+            f"{self.folder}: {recipe.method} with {recipe.backbone} for {self.steps:,} "
+            f"steps, at {self.setting} on {recipe.dataset} (classes: {sizes})"
         )
 
     @functools.cached_property
     def images(self) -> np.ndarray:
-        identify_all(self.parts["valid"].examples)
-        return shorten(identify_all(self.parts["train"].examples))
+        for part in self.parts["valid"]:
+            identify_all(part.examples)
+        return shorten([key for part in self.parts["train"] for key in identify_all(part.examples)])
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -78,19 +122,41 @@ class Course:
         return fields | {"seed": self.config.seed, "episodes": repr(self.setting), "images": data}
 
     def new_model(self) -> Model:
-        train, rngs = self.config.train, nnx.Rngs(self.config.seed % 2**32)
-        if train.init == "resnet18":
-            from_hub = PRETRAINED["resnet18"].repository
-            own = weights.search(data_folder(self.config.data_dir) / "weights", "resnet18")
-            backbone = ResNet18(weights.find_checkpoint("resnet18", from_hub, str(own or "")))
+        train, recipe, rngs = self.config.train, self.recipe, nnx.Rngs(self.config.seed % 2**32)
+        if ported := choices.built_in(ported_start(self.config)):
+            backbone = ResNet18(weights.find_checkpoint(*ported))
         elif train.init:
-            start = runs.load(
-                f"{self.folder}/pretrained" if train.init == "baseline" else train.init
-            )
-            backbone = dataclasses.replace(start, own_backbone=self.recipe.backbone).backbone()
+            start = runs.load(self.builds_on if train.init == "baseline" else train.init)
+            backbone = dataclasses.replace(start, own_backbone=recipe.backbone).backbone()
         else:
-            backbone = runs.new_backbone(self.recipe.backbone, rngs)
-        return self.method.model(self.recipe, backbone, rngs)
+            backbone = runs.new_backbone(recipe.backbone, rngs, recipe.members)
+        if train.method == "film":
+            backbone = with_weights(backbone, runs.load(self.builds_on).backbone_weights)
+        return self.method.model(recipe, backbone, rngs)
+
+    def teacher(self) -> Model | None:
+        if self.config.train.method != "robust_dist":
+            return None
+        run = dataclasses.replace(runs.load(self.builds_on), own_backbone=self.recipe.backbone)
+        return frozen(self.method.model(run.recipe, run.backbone(), nnx.Rngs(0)), run.weights)
+
+
+def ported_start(config: Any) -> str:
+    """The built-in extractor that training starts from, if any."""
+    if config.train.init != "resnet18":
+        return ""
+    return choices.with_weights_from(weights_folder(config.data_dir), ["resnet18"])[0]
+
+
+def _parts(domain: Domain, train: Any, setting: Setting, seed: int) -> dict[str, Dataset]:
+    if domain.valid is None:
+        return split_classes(domain.data, train, setting.paddings[0].ways[0], seed)
+    if train.test_share:
+        raise InputError(
+            f"{domain.data.name} has published splits. Set train.test_share=0, and train.test_on."
+        )
+    nothing = dataclasses.replace(domain.data, classes={})
+    return {"train": domain.data, "valid": domain.valid, "test": nothing}
 
 
 def split_classes(dataset: Dataset, train: Any, ways: int, seed: int) -> dict[str, Dataset]:
@@ -121,24 +187,20 @@ def split_classes(dataset: Dataset, train: Any, ways: int, seed: int) -> dict[st
     }
 
 
-def _check_fields(train: Any, dataset: Dataset, folder: str) -> None:
-    if train.method not in TRAINED:
-        raise unknown("method to train", train.method, TRAINED)
-    if dataset.blocks:
-        raise InputError(f"Training needs images, but {dataset.name} holds stored features.")
+def _check_fields(train: Any, domains: Sequence[Domain], setting: Setting, folder: str) -> None:
+    if train.method not in TRAINABLE:
+        raise unknown("method to train", train.method, TRAINABLE)
+    if stored := [domain.data.name for domain in domains if domain.data.blocks]:
+        raise InputError(f"Training needs images, but {stored[0]} holds stored features.")
+    if TRAINABLE[train.method].episodic and not setting.ways:
+        raise InputError(f"{train.method} trains on episodes of fixed ways and shots.")
+    if train.method.startswith("robust") and (train.members < 2 or train.init):
+        raise InputError("An ensemble takes two or more train.members, and no train.init.")
     if (url := storage.as_url(storage.as_path(folder))) and url.protocol != "gs":
         raise InputError(f"Orbax keeps checkpoints on a disk or in gs://, not in {folder}.")
     if train.precision not in ("", "float32", "bfloat16"):
         raise unknown("precision", train.precision, ("float32", "bfloat16"))
-    for name in (
-        "lr",
-        "size",
-        "batch_size",
-        "check_every",
-        "valid_episodes",
-        "valid_share",
-        "temperature",
-    ):
+    for name in _POSITIVE:
         if not train[name] > 0:
             raise InputError(f"train.{name} must be positive, not {train[name]}.")
     if 0 < train.resize < train.size:
@@ -151,4 +213,5 @@ def _check_fields(train: Any, dataset: Dataset, folder: str) -> None:
         raise InputError(
             f"The ported weights do not fit {train.backbone}. Set train.init=baseline."
         )
-    runs.new_backbone(train.backbone, nnx.Rngs(0))
+    if train.backbone not in BACKBONES:
+        runs.new_backbone(train.backbone, 0)

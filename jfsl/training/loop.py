@@ -21,16 +21,15 @@ from jfsl.training.course import Course
 from jfsl.training.step import State, Stepper
 from jfsl.training.validation import Validation
 
-_RECORD = "training.json"
+_RECORD, _CHECKPOINTS = "training.json", "checkpoints"
 _LOG_EVERY = 10
 
 
 def train(course: Course) -> None:
     """Trains from the latest checkpoint, if there is one, and keeps the best model in the run."""
     _claim_folder(course)
-    method, recipe, config = course.method, course.recipe, course.config
     model = course.new_model()
-    stepper = Stepper(method, recipe, model, config.train, config.seed, course.loss)
+    stepper = Stepper(course, model)
     with _checkpointer(course) as checkpointer:
         saved = {"state": stepper.start(), "best": {"accuracy": -1.0, "step": 0}}
         if resumed := checkpointer.latest is not None:
@@ -40,8 +39,7 @@ def train(course: Course) -> None:
         if resumed and int(state.step) >= course.steps:
             return _say(course, f"is trained: {_summary(course, best)}")
         started = time.perf_counter()
-        count = config.train.valid_episodes
-        validation = Validation(method, recipe, model, course.parts["valid"], count, config.seed)
+        validation = Validation(course, model)
         with _logs(course, int(state.step)) as (writer, bar):
             for state in _stretches(course, stepper, saved["state"], writer, bar):  # type: ignore[arg-type]
                 step, weights = int(state.step), stepper.weights(state)
@@ -50,27 +48,33 @@ def train(course: Course) -> None:
                 accuracy = validation.accuracy(weights)
                 writer.add_scalar("validation/accuracy", accuracy, step)
                 bar.set_postfix_str(f"validation {accuracy:.1f}%")
-                # The plain classifiers keep their last model.
-                if accuracy > best["accuracy"] or not method.episodic:
+                if accuracy > best["accuracy"] or course.method.keeps_last:
                     best = {"accuracy": accuracy, "step": step}
                     if not cluster.index():
-                        runs.save(runs.Run(course.folder, recipe, step, weights, course.images))
+                        run = runs.Run(
+                            course.folder, course.recipe, step, weights.copy, course.images
+                        )
+                        runs.save(run)
                 checkpointer.save_checkpointables(step, {"state": state, "best": best})
     cluster.gather()
     _say(course, f"trained in {time.perf_counter() - started:.0f} s: {_summary(course, best)}")
+
+
+def is_finished(course: Course) -> bool:
+    """Looks without touching a checkpoint that another job may be writing."""
+    saved = storage.listed(storage.as_path(course.folder) / _CHECKPOINTS)
+    return any(name.isdigit() and int(name) >= course.steps for name in saved)
 
 
 def _stretches(
     course: Course, stepper: Stepper, state: State, writer: Any, bar: tqdm
 ) -> Iterator[State]:
     """Takes the remaining steps, and yields the state whenever it is time to validate."""
-    first, method, config = int(state.step), course.method, course.config
+    first = int(state.step)
     if not course.steps:
         yield state
         return
-    setting = course.setting if method.episodic else None
-    view, episodes = course.recipe.view, method.episodes_per_step
-    batches = Batches(course.parts["train"], view, config.train, config.seed, setting, episodes)
+    batches = Batches(course)
     program = runtime.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
     cluster.gather()  # The first collective would not wait long for a process that still compiles.
     losses = []
@@ -95,7 +99,7 @@ def _claim_folder(course: Course) -> None:
     record = json.loads(json.dumps(course.identity))
     if (folder / _RECORD).exists():
         earlier = json.loads((folder / _RECORD).read_bytes())
-        changed = [name for name in record if earlier.get(name) != record[name]]
+        changed = [name for name in record if earlier.get(name, record[name]) != record[name]]
         # A run that failed before its first checkpoint has nothing to lose.
         if changed and (folder / runs.FILE).exists():
             raise InputError(
@@ -108,7 +112,7 @@ def _claim_folder(course: Course) -> None:
 
 def _checkpointer(course: Course) -> Any:
     return ocp.training.Checkpointer(
-        str((storage.as_path(course.folder) / "checkpoints").absolute()),
+        str((storage.as_path(course.folder) / _CHECKPOINTS).absolute()),
         preservation_policy=ocp.training.preservation_policies.LatestN(1),
         cleanup_tmp_directories=True,
     )

@@ -1,8 +1,8 @@
-"""How Chowdhury et al. 2021 train their baselines, as config fields."""
+"""How the two papers train their networks, as config fields."""
 
 from typing import Any
 
-from jfsl.errors import unknown
+from jfsl.errors import InputError, unknown
 from jfsl.learners.trained import TRAINED
 
 _PORTED = {"init": "resnet18", "augment": False, "valid_episodes": 600}
@@ -13,6 +13,34 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "meta_transfer": {"steps": 10_000, **_PORTED},
     "feat": {"steps": 20_000, "lr": 2e-3, "backbone_lr_share": 0.1, **_PORTED},
 }
+# From Dvornik et al. 2020: the rate, the steps, the steps between restarts, and the batch.
+_NETWORKS = {
+    "ilsvrc": (0.03, 480_000, 48_000, 64),
+    "omniglot": (0.03, 50_000, 3000, 16),
+    "aircraft": (0.03, 50_000, 3000, 8),
+    "cub": (0.03, 50_000, 3000, 16),
+    "texture": (0.03, 50_000, 1500, 32),
+    "quickdraw": (0.01, 480_000, 48_000, 64),
+    "fungi": (0.03, 480_000, 15_000, 32),
+    "flowers": (0.03, 50_000, 1500, 8),
+}
+_FILMS = {
+    "omniglot": (0.03, 40_000, 3000, 16),
+    "aircraft": (0.01, 30_000, 1500, 32),
+    "cub": (0.03, 30_000, 1500, 16),
+    "texture": (0.03, 40_000, 1500, 16),
+    "quickdraw": (0.01, 400_000, 15_000, 32),
+    "fungi": (0.01, 400_000, 15_000, 32),
+    "flowers": (0.01, 30_000, 3000, 16),
+}
+
+
+def bank_recipe(domain: str, film: bool) -> dict[str, Any]:
+    fields, recipes = ("lr", "steps", "check_every", "batch_size"), _FILMS if film else _NETWORKS
+    if domain not in recipes:
+        wanted = ", ".join(f"train.{field}" for field in fields)
+        raise InputError(f"SUR's paper has no {'FiLM ' * film}recipe for {domain}. Set {wanted}.")
+    return dict(zip(fields, recipes[domain], strict=True))
 
 
 def paper_training(method: str, ways: int = 5, shots: int = 1) -> dict[str, Any]:

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from jfsl import runtime
-from jfsl.learners.trained.base import Batch, Loss, Model, Trained
+from jfsl.learners.trained.base import Batch, Model
 from jfsl.models.extractors import normalise
-from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, weights_of, with_weights
-from jfsl.training.batches import HostBatch, jitter
+from jfsl.training.augmentation import distort, jitter
+from jfsl.training.batches import HostBatch
+from jfsl.training.course import Course
 
 
 class State(NamedTuple):
@@ -25,41 +26,48 @@ class State(NamedTuple):
     step: Array
 
 
+class Input(NamedTuple):
+    pixels: Any
+    labels: Any
+    teacher: Weights
+
+
 class Stepper:
     """Batch statistics span the whole batch, so the number of devices changes only the rounding."""
 
-    def __init__(
-        self,
-        method: Trained,
-        recipe: Recipe,
-        model: Model,
-        train: Any,
-        seed: int,
-        loss: Loss | None = None,
-    ) -> None:
-        self._method, self._model, self._seed = method, model, seed
-        self._loss = loss or method.training_loss
+    def __init__(self, course: Course, model: Model) -> None:
+        method, recipe, train = course.method, course.recipe, course.config.train
+        self._method, self._model, self._seed = method, model, course.config.seed
+        self._loss, self._normalisation = course.loss or method.training_loss, recipe.normalisation
         self._episode = (recipe.ways * recipe.shots, recipe.ways) if method.episodic else (0, 0)
-        self._optimiser, self._augment = method.optimiser(train), train.augment
+        self._optimiser = method.optimiser(train, course.steps)
+        self._augment = train.augment and (distort if method.in_bank else jitter)
         self._dtype = train.precision or ("float32" if runtime.on_cpu() else "bfloat16")
         self._mesh = jax.sharding.Mesh(jax.devices(), ("image",))
+        self._teacher = course.teacher()
+        self._taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
 
     def start(self) -> State:
         params = self._method.extend(weights_of(self._model, nnx.Param))
         statistics = weights_of(self._model, nnx.Not(nnx.Param))
         state = State(params, statistics, self._optimiser.init(params), jnp.zeros((), jnp.int32))
-        return jax.tree.map(lambda array: self._place(np.asarray(array)), state)
+        return self._replicated(state)
 
     def weights(self, state: State) -> Weights:
         """The model's weights, on the host."""
         params, statistics = jax.device_get((state.params, state.statistics))
         return jax.device_get(self._method.fold(params)) | statistics
 
-    def to_devices(self, batch: HostBatch) -> HostBatch:
-        return HostBatch(self._place(batch.pixels, None, "image"), self._place(batch.labels))
+    def to_devices(self, batch: HostBatch) -> Input:
+        pixels, labels = self._place(batch.pixels, None, "image"), self._place(batch.labels)
+        return Input(pixels, labels, self._taught)
 
-    def lower(self, state: State, batch: Any) -> jax.stages.Lowered:
-        return runtime.lower(self._step, state, batch)
+    def lower(self, state: State, batch: Input) -> jax.stages.Lowered:
+        """The program overwrites the state that it is given."""
+        return runtime.lower(self._step, state, batch, donated=0)
+
+    def _replicated(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda array: self._place(np.asarray(array)), arrays)
 
     def _sharding(self, *axes: str | None) -> jax.NamedSharding:
         return jax.NamedSharding(self._mesh, jax.P(*axes))
@@ -67,21 +75,21 @@ class Stepper:
     def _place(self, array: np.ndarray, *axes: str | None) -> Any:
         return jax.make_array_from_process_local_data(self._sharding(*axes), array)
 
-    def _step(self, state: State, batch: Any) -> tuple[State, Array]:
+    def _step(self, state: State, batch: Input) -> tuple[State, Array]:
         gradient, statistics, loss = self.gradient(state, batch)
         updates, moments = self._optimiser.update(gradient, state.moments, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         result = State(params, statistics, moments, state.step + 1), loss
         return jax.lax.with_sharding_constraint(result, self._sharding())
 
-    def gradient(self, state: State, batch: Any) -> tuple[Weights, Weights, Array]:
+    def gradient(self, state: State, batch: Input) -> tuple[Weights, Weights, Array]:
         """Sums over the step's episodes one at a time, so that memory holds only one."""
         key = jax.random.fold_in(jax.random.key(self._seed % 2**32), state.step)
         episodes = (batch.pixels, batch.labels, jax.random.split(key, len(batch.labels)))
         derive: Callable[..., Any] = jax.value_and_grad(self._episode_loss, has_aux=True)
 
         def add(carry: tuple[Weights, Weights], episode: Any) -> tuple[Any, Array]:
-            (loss, statistics), gradient = derive(state.params, carry[1], *episode)
+            (loss, statistics), gradient = derive(state.params, carry[1], batch.teacher, episode)
             return (jax.tree.map(jnp.add, carry[0], gradient), statistics), loss
 
         start = jax.tree.map(jnp.zeros_like, state.params), state.statistics
@@ -91,13 +99,16 @@ class Stepper:
         return gradient, statistics, losses.mean()
 
     def _episode_loss(
-        self, params: Weights, statistics: Weights, pixels: Array, labels: Array, key: PRNGKeyArray
+        self, params: Weights, statistics: Weights, taught: Weights, episode: tuple[Array, ...]
     ) -> tuple[Array, Weights]:
+        pixels, labels, key = episode
         model = with_weights(self._model, self._method.fold(params) | statistics)
         model.train()
         first, second = jax.random.split(key)
         images = pixels[: len(labels)].astype(jnp.float32)
         images = jax.lax.with_sharding_constraint(images, self._sharding("image"))
-        images = normalise(jitter(first, images) if self._augment else images).astype(self._dtype)
-        loss = self._loss(model, Batch(images, labels, *self._episode), second)
+        images = self._augment(first, images) if self._augment else images
+        images = normalise(images, *self._normalisation).astype(self._dtype)
+        teacher = self._teacher and with_weights(self._teacher, taught)
+        loss = self._loss(model, Batch(images, labels, *self._episode, teacher), second)
         return loss, weights_of(model, nnx.Not(nnx.Param))

@@ -1,5 +1,7 @@
 """Scores a model during training, on held-out classes, through the sweeps' runner."""
 
+import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -7,55 +9,65 @@ from jaxtyping import Array
 
 from jfsl import cluster, runtime
 from jfsl.data.dataset import Dataset
-from jfsl.data.episodes import Setting
+from jfsl.data.episodes import Episodes
 from jfsl.features.pixels import Pixels
-from jfsl.learners.runner import Runner
+from jfsl.learners.padded import PaddedRunners
 from jfsl.learners.supply import Supply, Table
-from jfsl.learners.trained.base import Model, Trained, frozen
+from jfsl.learners.trained.base import Model, frozen
 from jfsl.models.extractors import normalise
-from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights
+from jfsl.training.course import Course
 
 
 class Validation:
-    """The same episodes every time. Each process takes its share of them."""
+    """The same episodes every time, from each domain. Each process takes its share of them."""
 
-    def __init__(
-        self, method: Trained, recipe: Recipe, model: Model, dataset: Dataset, count: int, seed: int
-    ) -> None:
-        self._method, self._model, self._compiler = method, model, runtime.Compiler()
-        setting = Setting(recipe.ways, recipe.shots, recipe.queries)
-        everything = setting.sample(dataset.sizes, seed, range(max(count, cluster.size())))
-        own = everything.take(np.array(cluster.share(range(len(everything.seeds)))))
-        used, places = np.unique(np.hstack([own.support, own.queries]), return_inverse=True)
-        support, queries = np.hsplit(places.astype(np.int32), [own.support.shape[1]])
-        self._episodes = own._replace(support=support, queries=queries)
-        listing = dataset.examples
-        self._pixels = Pixels([listing[index] for index in used], recipe.view)
-
-        table = Table(len(used), {"run": math.prod(method.input_shape(recipe, model))}, self._read)
+    def __init__(self, course: Course, model: Model) -> None:
+        self._course, self._model, self._compiler = course, model, runtime.Compiler()
+        method, recipe = course.method, course.recipe
         learner = method.learner(recipe, model)
-        self._runner = Runner(learner, table.widths, recipe.ways, self._episodes)
-        self._supply = Supply(learner, table, 0, self._compiler)
+        widths = {"run": math.prod(method.input_shape(recipe, model))}
+        self._domains = []
+        for dataset in course.parts["valid"]:
+            episodes, pixels = self._draw(dataset)
+            table = Table(len(pixels), widths, functools.partial(self._read, pixels))
+            self._domains.append((episodes, Supply(learner, table, 0, self._compiler)))
+        self._runners = PaddedRunners(learner, widths, course.setting, episodes)
 
     def accuracy(self, weights: Weights) -> float:
-        self._weights = weights
-        self._runner.weights = runtime.replicate(self._method.test_weights(weights))
-        self._supply.unload()
-        rows = self._runner.outcomes(
-            self._episodes, self._supply, self._compiler, len(self._episodes.seeds)
-        )
-        return 100 * float(np.mean(cluster.gather_shares(np.vstack(list(rows))[:, 0].tolist())))
+        self._weights = runtime.replicate(weights)
+        self._runners.set_weights(self._course.method.test_weights(weights))
+        accuracies = []
+        for episodes, supply in self._domains:
+            outcomes = self._runners.outcomes(episodes, supply, self._compiler, len(episodes.seeds))
+            own = [accuracy for _, rows in outcomes for accuracy in rows[:, 0].tolist()]
+            accuracies.append(np.mean(cluster.gather_shares(own)))
+            supply.unload()
+        return 100 * float(np.mean(accuracies))
 
-    def _read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if self._method.input == "pixels":
-            return self._pixels[rows].reshape(len(rows), -1).astype(np.float32)
+    def _draw(self, dataset: Dataset) -> tuple[Episodes, Pixels]:
+        config, setting = self._course.config, self._course.setting
+        numbers = range(max(config.train.valid_episodes, cluster.size()))
+        # A dataset's limit on queries is for tests, and would change the episodes' shape.
+        setting = setting.within(dataclasses.replace(dataset, most_per_class=0))
+        own = setting.sample(dataset.sizes, config.seed, numbers).take(
+            np.array(cluster.share(numbers))
+        )
+        used, places = np.unique(np.hstack([own.support, own.queries]), return_inverse=True)
+        support, queries = np.hsplit(places.astype(np.int32), [own.support.shape[1]])
+        listing = dataset.examples
+        pixels = Pixels([listing[index] for index in used], self._course.recipe.view)
+        return own._replace(support=support, queries=queries), pixels
+
+    def _read(self, pixels: Pixels, name: str, rows: np.ndarray) -> np.ndarray:
+        if self._course.method.input == "pixels":
+            return pixels[rows].reshape(len(rows), -1).astype(np.float32)
         pages = np.array_split(rows, -(-len(rows) // 1024))
-        weights = runtime.replicate(self._weights)
         return np.vstack(
-            [self._compiler.in_pages(self._embed, self._pixels[p], weights) for p in pages]
+            [self._compiler.in_pages(self._embed, pixels[p], self._weights) for p in pages]
         )
 
     def _embed(self, pixels: Array, weights: Weights) -> Array:
-        embedded = self._method.embed(frozen(self._model, weights), normalise(pixels))
+        images = normalise(pixels, *self._course.recipe.normalisation)
+        embedded = self._course.method.embed(frozen(self._model, weights), images)
         return embedded.reshape(len(pixels), -1)

@@ -2,7 +2,9 @@
 
 from jfsl.learners.trained import (
     baseline,
+    domain,
     feat,
+    layered,
     maml,
     matchingnet,
     meta_transfer,
@@ -19,4 +21,13 @@ TRAINED = {
     "maml": maml.METHOD,
     "meta_transfer": meta_transfer.METHOD,
     "feat": feat.METHOD,
+}
+# These others only train an extractor, and have no test-time rule of their own.
+TRAINABLE = TRAINED | {
+    "domain": domain.DOMAIN,
+    "film": domain.FILM,
+    "cls": layered.CLS,
+    "dense_cls": layered.DENSE_CLS,
+    "robust": layered.ROBUST,
+    "robust_dist": layered.ROBUST_DIST,
 }

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
-from jfsl.learners.base import Labels, Learner, Mask, Scores, one_hot
+from jfsl.learners.base import Labels, Learner, Mask, Scores
 from jfsl.models.extractors import normalise
 from jfsl.models.layers import Features, Maps
 from jfsl.models.runs import Recipe
@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     labels: Int[Array, " image"]
     support: int = 0
     ways: int = 0
+    teacher: Model | None = None
 
     @property
     def mask(self) -> Mask:
@@ -46,6 +47,7 @@ class Batch(NamedTuple):
 
 
 Loss = Callable[[Model, Batch, PRNGKeyArray], Array]
+Optimiser = Callable[[Any, int], optax.GradientTransformation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +59,10 @@ class Trained:
         head: `(recipe, shape of one map, rngs) -> module`.
         loss: `(model, batch, key) -> scalar`. By default, the queries' cross-entropy.
         input: What `fit` and `score` see of an image.
-        optimiser: Takes the `train` fields of the config.
+        optimiser: Takes the `train` fields of the config, and the number of steps.
         episodic: Whether it trains on episodes, or on plain batches.
+        keeps_last: Whether its run holds the last model, and not the best in validation.
+        in_bank: Whether it normalises and augments images as SUR's banks do.
         fixed_ways: Whether its head has one output per way.
         extend, fold: Add weights that exist only in training, and fold them into the model's.
     """
@@ -68,9 +72,11 @@ class Trained:
     head: Callable[[Recipe, tuple[int, ...], nnx.Rngs], Any] = lambda recipe, shape, rngs: None
     loss: Loss | None = None
     input: Literal["features", "maps", "pixels"] = "features"
-    optimiser: Callable[[Any], optax.GradientTransformation] = lambda train: optax.adam(train.lr)
+    optimiser: Optimiser = lambda train, steps: optax.adam(train.lr)
     episodes_per_step: int = 1
     episodic: bool = True
+    keeps_last: bool = False
+    in_bank: bool = False
     fixed_ways: bool = False
     transductive: bool = False
     extend: Callable[[Weights], Weights] = lambda params: params
@@ -103,7 +109,7 @@ class Trained:
 
         def shaped(rows: Array) -> Array:
             rows = rows.reshape(len(rows), *shape)
-            return normalise(rows) if self.input == "pixels" else rows
+            return normalise(rows, *recipe.normalisation) if self.input == "pixels" else rows
 
         def fit(weights: Weights, key: PRNGKeyArray, support: Array, *rest: Any) -> Any:
             return self.fit(frozen(model, weights), key, shaped(support), *rest)
@@ -133,11 +139,6 @@ def map_shape(recipe: Recipe, backbone: Any) -> tuple[int, ...]:
 
 def mean_cross_entropy(logits: Scores, labels: Labels) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
-
-def class_means(rows: Float[Array, "support ..."], labels: Labels, mask: Mask) -> Array:
-    members = one_hot(labels, mask).T
-    return jnp.tensordot(members / jnp.maximum(members.sum(1, keepdims=True), 1), rows, 1)
 
 
 def closeness(queries: Features, centres: Features) -> Scores:

@@ -101,5 +101,7 @@ def score(model: Model, head: Any, queries: Features) -> Scores:
     return head(queries)
 
 
-BASELINE = Trained(fit, score, partial(Classifier, Affine), loss, episodic=False)
-BASELINE_PP = Trained(fit, score, partial(Classifier, Cosine), loss, episodic=False)
+BASELINE, BASELINE_PP = (
+    Trained(fit, score, partial(Classifier, kind), loss, episodic=False, keeps_last=True)
+    for kind in (Affine, Cosine)
+)

@@ -8,9 +8,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jfsl.learners.base import Labels, Mask, Scores
+from jfsl.learners.base import Labels, Mask, Scores, class_means
 from jfsl.learners.trained import base
-from jfsl.learners.trained.base import Batch, Model, class_means, closeness, mean_cross_entropy
+from jfsl.learners.trained.base import Batch, Model, closeness, mean_cross_entropy
 from jfsl.models.layers import Features
 from jfsl.models.runs import Recipe
 
@@ -56,7 +56,7 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
     )
 
 
-def optimiser(train: Any) -> optax.GradientTransformation:
+def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
     def sgd(lr: float) -> optax.GradientTransformation:
         halving = optax.exponential_decay(lr, 4000, 0.5, staircase=True)
         return optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(halving, 0.9, nesterov=True))

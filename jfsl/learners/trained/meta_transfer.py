@@ -61,7 +61,7 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
     return mean_cross_entropy(score(model, adapted, queries), answers)
 
 
-def optimiser(train: Any) -> optax.GradientTransformation:
+def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
     def adam(share: float) -> optax.GradientTransformation:
         lr, floor = share * train.lr, share * train.least_lr
         return optax.adam(optax.exponential_decay(lr, 1000, 0.5, staircase=True, end_value=floor))

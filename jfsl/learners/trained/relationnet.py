@@ -6,15 +6,15 @@ The head normalises over all pairs of an episode, also in testing, so it is tran
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import PRNGKeyArray
 
 from jfsl.errors import InputError
-from jfsl.learners.base import Labels, Mask, Scores
-from jfsl.learners.trained.base import Dense, Model, Trained, class_means
+from jfsl.learners.base import Scores
+from jfsl.learners.prototypes import fit_means
+from jfsl.learners.trained.base import Dense, Model, Trained
 from jfsl.models.convolution import convolve
 from jfsl.models.layers import Maps
+from jfsl.models.learned_layers import BatchNorm, conv_kernel
 from jfsl.models.runs import Recipe
-from jfsl.models.trainable import BatchNorm, conv_kernel
 
 
 class Relation(nnx.Module):
@@ -41,12 +41,8 @@ class Relation(nnx.Module):
         return x.reshape(len(queries), len(prototypes))
 
 
-def fit(model: Model, key: PRNGKeyArray, support: Maps, labels: Labels, mask: Mask) -> Maps:
-    return class_means(support, labels, mask)
-
-
 def score(model: Model, prototypes: Maps, queries: Maps) -> Scores:
     return model.head(prototypes, queries)
 
 
-METHOD = Trained(fit, score, Relation, input="maps", transductive=True)
+METHOD = Trained(fit_means, score, Relation, input="maps", transductive=True)

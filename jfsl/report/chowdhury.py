@@ -4,22 +4,14 @@ Of the single extractors they print only the best and the worst. Two of their ce
 DenseNet152, which does not exist, and so match no result.
 """
 
-import csv
-import functools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from jfsl.data.catalogue import DATASETS
 from jfsl.evaluation.results import Result
 from jfsl.models.extractors import LIBRARY
+from jfsl.report.quoted import Cell, figures
 
 CREDIT = "Paper: Chowdhury, Jiang, Chaudhuri and Jermaine, ICCV 2021, supplement."
-MARKS = {
-    "†": "Our data or number of queries differs from the paper's.",
-    "‡": "Our extractors, or their training, differ from the paper's.",
-    "§": "Our solver or settings differ from the paper's head.",
-}
 _BASELINES = {
     **{"baseline": "Baseline", "baseline_pp": "Baseline++", "protonet": "ProtoNet"},
     **{"matchingnet": "MatchingNet", "relationnet": "RelationNet", "maml": "MAML"},
@@ -28,34 +20,19 @@ _BASELINES = {
 _BASELINE_QUERIES = {5: 15, 20: 10, 40: 5}
 
 
-class _Cell(NamedTuple):
-    method: str
-    extractor: str
-    dataset: str
-    ways: int
-    shots: int
-
-
-@functools.cache
-def _figures() -> dict[_Cell, str]:
-    rows = csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines())
-    return {
-        _Cell(r["method"], r["extractor"], r["dataset"], int(r["ways"]), int(r["shots"])): (
-            f"{r['accuracy']} ± {r['ci95']}" if r["ci95"] else r["accuracy"]
-        )
-        for r in rows
-    }
-
-
 def figure(result: Result) -> str:
     """What the paper prints for this cell, with marks for what we did otherwise."""
     if name := _BASELINES.get(result.method):
-        found = _figures().get(_Cell(name, "", _dataset(result), result.ways, result.shots))
+        found = figures("chowdhury").get(
+            Cell(name, "", _dataset(result), result.ways, result.shots)
+        )
         other_training = "with resnet18 on ilsvrc," not in result.training
         return f"{found} {_data_mark(result, True)}{'‡' * other_training}".strip() if found else ""
     method = result.method.removesuffix("_span")
     extractor = result.extractors[0] if method == "single" else "library"
-    found = _figures().get(_Cell(method, extractor, _dataset(result), result.ways, result.shots))
+    found = figures("chowdhury").get(
+        Cell(method, extractor, _dataset(result), result.ways, result.shots)
+    )
     if not found:
         return ""
     other_extractors = method != "single" and sorted(result.extractors) != sorted(LIBRARY)
@@ -68,7 +45,7 @@ def baselines(results: Sequence[Result]) -> dict[str, str]:
     first, ours = results[0], {_BASELINES.get(result.method) for result in results}
     return {
         cell.method: f"{found} {_data_mark(first, True)}".strip()
-        for cell, found in _figures().items()
+        for cell, found in figures("chowdhury").items()
         if cell[1:] == ("", _dataset(first), first.ways, first.shots) and cell.method not in ours
     }
 

@@ -1,0 +1,128 @@
+"""What speed.py times. Inputs are synthetic, and weights random."""
+
+import itertools
+from typing import NamedTuple
+
+from common import LIBRARY_WIDTHS, features_file, photo_folder
+
+LIBRARY = (
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *(f"densenet{depth}" for depth in (121, 161, 169, 201)),
+)
+OTHER_ARCHITECTURES = ("bit_r50x1", "dinov2_small")
+BASELINES = (
+    *("protonet", "baseline", "baseline_pp", "matchingnet"),
+    *("relationnet", "maml", "meta_transfer", "feat"),
+)
+
+
+class Case(NamedTuple):
+    """`fields` are a config's, for the kinds that sweep. Arithmetic is counted by the peer."""
+
+    title: str
+    kind: str
+    count: int  # Of episodes, images, steps or commands.
+    fields: dict
+    peer: str = ""
+    config: str = "library_40way"
+    moved: float = 0  # The bytes that each must move.
+    flops: float = 0  # If ours needs far less arithmetic than the peer's way.
+
+
+def _episodes(method, file, width, ways, shots, count, peer, **limits):
+    fields = {"datasets": str(file), "methods": method, "episodes.count": count}
+    if ways:
+        fields |= {"episodes.ways": ways, "episodes.shots": shots}
+        limits = {"moved": 4 * width * ways * (shots + 15)} | limits
+    else:
+        fields["episodes.sampler"] = "meta_dataset"
+    setting = f"{ways}-way {shots}-shot" if ways else "Meta-Dataset"
+    return Case(
+        f"{method}, {width:,} features, {setting}", "episodes", count, fields, peer, **limits
+    )
+
+
+def heads(scratch, gpu, short):
+    file, width = features_file(scratch / "library.npz", LIBRARY_WIDTHS), sum(LIBRARY_WIDTHS)
+    for shots in (1, 5):
+        count = (600 if shots == 1 else 192) if gpu else 2
+        # A step reads and writes each weight and its two moments, which a GPU keeps in bfloat16.
+        moved = (16 if gpu else 24) * width * 1024 * 100
+        yield _episodes("library", file, width, 40, shots, count, "head", moved=moved)
+        once = {"moved": 4 * width * 3000 / 600, "flops": 2 * width * 3000**2 / 600}
+        yield _episodes("library_span", file, width, 40, shots, 600, "head", **once)
+    if not short:
+        yield _episodes("single_span", file, width, 20, 3, 600, "", moved=0)
+        search = {"search.steps": "50,100", "search.hidden": "0,256", "search.gamma": "0.1,0.5"}
+        narrow = features_file(scratch / "narrow.npz", [384])
+        fields = {"datasets": str(narrow), "episodes.ways": 5, "episodes.count": 20} | search
+        yield Case("search, 16 settings", "sweep", 20, fields, config="library_search")
+
+
+def learners(scratch, gpu, short):
+    bank = features_file(scratch / "bank.npz", [512] * 8)
+    for method, (ways, shots) in itertools.product(("ncc", "sur", "ridge"), ((5, 1), (40, 5))):
+        count = 6000 if gpu or ways == 5 else 200 if method == "ridge" else 600
+        yield _episodes(method, bank, 4096, ways, shots, count, method)
+    large_classes = features_file(scratch / "large_classes.npz", [512] * 8, 60, 120)
+    yield _episodes("sur", large_classes, 4096, 0, 0, 600, "sur")
+    if not gpu:
+        one = features_file(scratch / "one.npz", [512])
+        for method, ways in itertools.product(("nearest_mean", "finetune"), (5, 20)):
+            count = 6000 if method == "nearest_mean" else 300
+            yield _episodes(method, one, 512, ways, 5, count, "easyfsl")
+
+
+def extraction(scratch, gpu, short):
+    classes, per_class = (200, 20) if gpu else (6, 10)
+    folder = photo_folder(scratch / "photos", classes, per_class, (500, 375))
+    alone = ("resnet18", "resnet50", "densenet121") if short else (*LIBRARY, *OTHER_ARCHITECTURES)
+    for names in (LIBRARY, *([name] for name in alone)):
+        fields = {"datasets": str(folder), "extractors": ",".join(names), "methods": "ncc"}
+        fields |= {"episodes.ways": 5, "episodes.shots": 1, "episodes.queries": per_class - 1}
+        title = "the whole library" if names is LIBRARY else names[0]
+        yield Case(f"JPEGs through {title}", "extract", classes * per_class, fields, "extract")
+
+
+def training(scratch, gpu, short):
+    """A step's time is that of the second half of a run."""
+    small = str(photo_folder(scratch / "small", 20, 20, (105, 105)))
+    large = str(photo_folder(scratch / "large", 20, 20, (500, 375)))
+
+    def case(method, network, config, folder, steps, peer="train", **more):
+        fields = {"datasets": folder, "methods": "ncc", "train.method": method}
+        fields |= {"train.init": "", "train.test_share": 0, "train.test_on": "", "train.layers": ""}
+        budget = 2 * steps * (4 if method == "maml" else 1)
+        fields |= {"train.steps": budget, "train.check_every": budget, "train.valid_episodes": 1}
+        fields |= {name.replace("__", "."): value for name, value in more.items()}
+        return Case(f"a step of {method}, {network}", "train", steps, fields, peer, config)
+
+    for method in BASELINES[:1] if short else BASELINES:
+        steps = (100 if gpu else 10) * (1 if method == "maml" else 5)
+        yield case(method, "Conv4", f"train_omniglot:{method}", small, steps)
+    steps = 200 if gpu else 10
+    yield case("baseline", "ResNet18 from JPEGs", "train_ilsvrc:baseline", large, steps)
+    if not short:
+        for method, backbone in (
+            ("domain", "sur_resnet10_small"),
+            *((method, "resnet12_small") for method in ("cls", "dense_cls", "robust")),
+        ):
+            own = {"train__backbone": backbone, "train__size": 32, "train__members": 4}
+            own |= {"train__rotations": False, "train__augment": True}
+            yield case(method, backbone, "train_omniglot", small, steps, "", **own)
+
+
+def commands(scratch, gpu, short):
+    sizes = {"25 photos of 12 MP": (5, 5, (4000, 3000)), "400 small photos": (20, 20, (320, 240))}
+    for title, shape in list(sizes.items())[: 1 if short else 2]:
+        folder = str(photo_folder(scratch / title, *shape))
+        fields = {"folder": folder, "model": f"{folder}.jfsl"}
+        yield Case(f"fit, {title}", "fit", 1, fields)
+        yield Case(f"predict, {title}", "predict", 1, fields)
+    file, workdir = features_file(scratch / "small.npz", [256] * 3), str(scratch / "finished")
+    fields = {"datasets": str(file), "methods": "ncc,sur", "episodes.ways": "5,20"}
+    yield Case("resuming a finished sweep", "resume", 1, fields | {"workdir": workdir})
+    yield Case("the report", "report", 1, {"workdir": workdir})
+
+
+PARTS = {part.__name__: part for part in (heads, learners, extraction, training, commands)}

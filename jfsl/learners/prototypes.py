@@ -1,0 +1,81 @@
+"""The rules of ProtoNet (Snell et al. 2017) and of easyfsl's Finetune, on any frozen features."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jfsl.learners.base import (
+    Labels,
+    Learner,
+    Mask,
+    Scores,
+    class_means,
+    cross_entropy,
+    inverse_root,
+    l2_normalise,
+)
+
+Prototypes = Float[Array, "way dim"]
+
+
+class FinetuneParams(NamedTuple):
+    steps: int = 200
+    lr: float = 1e-4
+
+
+def fit_means(params: Any, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask) -> Array:
+    return class_means(support, labels, mask)
+
+
+def score_distances(params: Any, means: Prototypes, queries: Float[Array, "query dim"]) -> Scores:
+    """Minus the squared distances, but for a term that is the same for all classes."""
+    return 2 * queries @ means.T - jnp.sum(means**2, axis=1)
+
+
+def _fit_on_products(
+    params: Any, key: PRNGKeyArray, gram: Array, labels: Labels, mask: Mask
+) -> Any:
+    """Each class mean as a mix of the support images, and its squared norm."""
+    averaging = class_means(jnp.eye(len(gram)), labels, mask)
+    return averaging, jnp.sum(averaging @ gram * averaging, axis=1)
+
+
+def _score_on_products(params: Any, state: Any, products: Float[Array, "query support"]) -> Scores:
+    averaging, squared_norms = state
+    return 2 * products @ averaging.T - squared_norms
+
+
+def finetune(
+    params: FinetuneParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
+) -> Prototypes:
+    """Adam on the cross-entropy of the cosines, starting from the class means."""
+    adam, directions = optax.adam(params.lr), l2_normalise(support)
+
+    def loss(prototypes: Prototypes) -> Array:
+        return cross_entropy(_cosines(prototypes, directions), labels, mask)
+
+    def step(_: int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        update, moments = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        return carry[0] + update, moments
+
+    start = class_means(support, labels, mask)
+    return jax.lax.fori_loop(0, params.steps, step, (start, adam.init(start)))[0]
+
+
+def score_cosines(params: Any, prototypes: Prototypes, queries: Array) -> Scores:
+    return _cosines(prototypes, l2_normalise(queries))
+
+
+def _cosines(prototypes: Prototypes, directions: Array) -> Scores:
+    return (prototypes @ directions.T * inverse_root(jnp.sum(prototypes**2, 1, keepdims=True))).T
+
+
+NEAREST_MEAN = Learner(
+    fit_means,
+    score_distances,
+    on_products=Learner(_fit_on_products, _score_on_products, input="products"),
+)
+FINETUNE = Learner(finetune, score_cosines, lambda task: FinetuneParams())
