@@ -17,6 +17,7 @@ from jfsl.config import complete, trains
 from jfsl.errors import InputError, some
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import extracted_inputs, pixel_inputs, stored_inputs
+from jfsl.evaluation.plan import Plan
 from jfsl.evaluation.results import Result, Tables
 from jfsl.evaluation.trained import RawPixels, refuse_seen_images
 from jfsl.features.extraction import embed_all, identify_all
@@ -104,25 +105,33 @@ def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any
         inputs[plan] = extracted_inputs(networks[plan], keys[plan])
     cells = [Cells(job.plan, inputs[job.plan], workdir / "records") for job in jobs]
     _check_cells(cells)
+    return cells, _embed(networks, keys)
 
+
+def _embed(networks: dict[Plan, list[Network]], keys: dict[Plan, list[bytes]]) -> dict[str, Any]:
+    """Plans that use the same images decode them once, for all of their networks."""
+    alike = collections.defaultdict(list)
+    for plan in networks:
+        alike[plan.dataset.name, runtime.digest(*keys[plan])].append(plan)
     embedding: dict[str, Any] = collections.Counter()
     said = set()
-    for plan, _ in pictures:
-        done = embed_all(networks[plan], plan.examples, keys[plan])
+    for (name, _), plans in alike.items():
+        examples, own_keys = plans[0].examples, keys[plans[0]]
+        wanted = dict.fromkeys(network for plan in plans for network in networks[plan])
+        done = embed_all(list(wanted), examples, own_keys)
         embedding.update(images=done.embedded, seconds=done.seconds)
-        name = plan.dataset.name
-        if name not in said and (copies := describe_copies(keys[plan], plan.examples)):
+        if name not in said and (copies := describe_copies(own_keys, examples)):
             _say(f"{name}: {copies}")
         if name not in said or done.embedded:
             _say(
-                f"{name}: the episodes use {len(plan.examples):,} images; embedded "
+                f"{name}: the episodes use {len(examples):,} images; embedded "
                 f"{done.embedded:,} in {done.seconds:.1f} s and found the rest in the cache"
             )
         said.add(name)
-    return cells, embedding
+    return embedding
 
 
-def _networks(jobs: list[Job]) -> dict[Any, list[Network]]:
+def _networks(jobs: list[Job]) -> dict[Plan, list[Network]]:
     """Loads each extractor once, for all jobs."""
     choices: list[Any] = []
     for choice in (choice for job in jobs for choice in job.extractors):

@@ -28,13 +28,23 @@ Result = TypeVar("Result")
 _PAGE_ROWS = 64
 _PRECISIONS = ("float32", "mixed")
 
-if platform.libc_ver()[0] == "glibc":
-    # XLA's CPU runtime allocates its scratch space on every call. glibc would hand it back to the
-    # kernel each time, and faulting it in again takes as long as the arithmetic. This must come
-    # before any thread has an arena of its own, since those keep nothing past 64 MB.
-    _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-    for _option in ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**29), (_ARENA_MAX, 1)):
-        ctypes.CDLL(None).mallopt(*_option)
+
+def keep_freed_memory(any_size: bool = False) -> None:
+    """Has glibc keep freed blocks of up to 512 MB, or of any size.
+
+    XLA's CPU runtime allocates its scratch space on every call, and faulting it in each time takes
+    as long as the arithmetic.
+    """
+    trim_threshold, mmap_threshold, mmap_max, arena_max = -1, -3, -4, -8
+    options = {trim_threshold: 2**30, mmap_threshold: 2**29, arena_max: 1}
+    if any_size:
+        options |= {trim_threshold: -1, mmap_max: 0}
+    for option in options.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(*option)
+
+
+# Later, threads would have arenas of their own, which keep nothing past 64 MB.
+keep_freed_memory()
 
 
 def on_cpu() -> bool:
@@ -194,7 +204,8 @@ class Compiler:
         self._lock = threading.Lock()
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        signature = (function, *((a.shape, a.dtype) for a in jax.tree.leaves(arguments)))
+        arrays, structure = jax.tree.flatten(arguments)
+        signature = (function, structure, *((a.shape, a.dtype) for a in arrays))
         with self._lock:
             if signature not in self._programs:
                 started = time.perf_counter()

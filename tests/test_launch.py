@@ -38,6 +38,14 @@ def test_shellcheck_passes():
     subprocess.run([shellcheck, *LAUNCH.iterdir()], check=True)
 
 
+def test_a_banks_jobs_each_get_one_gpu_and_a_failure_shows(stand_in, tmp_path):
+    stand_in("python3", 'echo "gpu $CUDA_VISIBLE_DEVICES ${*: -1}" >> calls; [[ $* != *job=1 ]]')
+    assert launch("bank.sh", 2, "--config=c", CUDA_VISIBLE_DEVICES="4,7").returncode == 1
+    calls = set((tmp_path / "calls").read_text().splitlines())
+    assert calls >= {"gpu 4 --config.bank.job=0", "gpu 7 --config.bank.job=1"}
+    assert "names 1" in launch("bank.sh", 2, "--config=c", CUDA_VISIBLE_DEVICES="4").stderr
+
+
 def test_dry_runs_print_commands_that_keep_their_arguments(stand_in, tmp_path):
     for name in ("srun", "gcloud"):
         stand_in(name)

@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 import jfsl
 from jfsl import runtime
 from jfsl.learners import ensembles, head, least_squares, ridge, span, sur
-from jfsl.learners.base import Mask, Task, l2_normalise
+from jfsl.learners.base import Mask, Task, l2_normalise, mix
 from jfsl.learners.methods import METHODS
 from jfsl.learners.settings import HeadParams, head_params
 
@@ -247,3 +247,20 @@ def test_the_rules_shared_with_easyfsl_give_its_scores(method):
     np.testing.assert_allclose(
         scorer(method)(support, labels, unpadded(labels), queries), expected, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("size", [5, 131])
+def test_the_inverse_and_its_gradient_match_numpys(size):
+    rng = np.random.default_rng(0)
+    rows, weights = rng.normal(size=(3, size, 2 * size)), np.array([1, 2, 0.5])
+    stack, probe = rows @ rows.mT / size, rng.normal(size=(size, size))
+
+    def ours(weights):
+        return jnp.sum(probe * least_squares.positive_inverse(mix(weights, jnp.asarray(stack))))
+
+    def theirs(weights):
+        return np.sum(probe * np.linalg.inv(np.tensordot(weights, stack, 1)))
+
+    value, gradient = jax.jit(jax.value_and_grad(ours))(weights)
+    differences = [(theirs(weights + step) - theirs(weights)) / 1e-6 for step in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose([value, *gradient], [theirs(weights), *differences], atol=1e-4)

@@ -40,6 +40,9 @@ def test_the_examples_of_extending_run(photos, sweep, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (row,) = sweep(photos, methods="mine:nearest_mean", extractors="mine:small")
     assert float(row["accuracy"]) > 50
+    (row,) = sweep("mine:digits", extractors="mine:small@1", episodes__shots=5)
+    assert row["dataset"] == "mine:digits" and float(row["accuracy"]) > 50
+    assert "pairs of one image" in sweep("os:getcwd", fails=True)
     own = {"train__backbone": "mine:Backbone", "train__loss": "mine:cosine_loss"}
     many = make_folder(tmp_path / "many", "abcdefghij")
     assert main.main(arguments(many, tmp_path / "run", **own)) == 0

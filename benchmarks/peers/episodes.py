@@ -106,6 +106,8 @@ def _easyfsl(method, features, labels, ways, shots):
     from easyfsl.datasets import FeaturesDataset
     from easyfsl.samplers import TaskSampler
 
+    # Its sampler passes on an argument that PyTorch no longer takes.
+    torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
     dataset = FeaturesDataset(labels.tolist(), features, list(map(str, labels.unique().tolist())))
     model = methods.Finetune() if method == "finetune" else methods.PrototypicalNetworks()
 

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 from PIL import Image
 
+from jfsl import plugins
 from jfsl.data import named, stored, synthetic, tfds
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Crop, Edited, ImageSource, Member
 from jfsl.data.folders import read_folder, walk
+from jfsl.data.splits import SPLITS
 from jfsl.errors import InputError
 from jfsl.storage import as_path, as_url, is_path
 
@@ -32,6 +34,8 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
     inside = data_dir and not (as_url(path) or path.is_absolute())
     places = [folder / source, path] if inside else [path]
     found = next((place for place in places if place.exists()), None)
+    if found is None and plugins.is_reference(source) and named.parse(source).split not in SPLITS:
+        return _own_dataset(source)
     if found is None:
         looked = " or ".join(str(place.absolute()) for place in places)
         close = difflib.get_close_matches(name, DATASETS, n=1, cutoff=0.75)
@@ -40,6 +44,21 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
             f"Dataset '{source}' does not exist: there is no folder or file {looked}.{guess}"
         )
     return open_path(found)
+
+
+def _own_dataset(reference: str) -> Dataset:
+    """From a user's function that lists pairs of an image and its label."""
+    listing = plugins.resolve(reference)
+    classes: dict[str, dict[str, ImageSource]] = {}
+    try:
+        for place, (image, label) in enumerate(listing()):
+            (classes.setdefault(str(label), {})[str(place)],) = _expand(image)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(
+            f"{reference} must list pairs of one image and a label: {cause}"
+        ) from error
+    return Dataset(reference, dict(sorted(classes.items())))
 
 
 def open_path(path: Path) -> Dataset:

@@ -1,6 +1,7 @@
 """What a learner is, and the few operations that most of them share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -91,6 +92,20 @@ def cross_entropy(logits: Float[Array, "support way"], labels: Labels, mask: Mas
     """The mean over the real support images, among the real classes."""
     log_probabilities = jax.nn.log_softmax(jnp.where(mask.classes, logits, -1e30))
     return -jnp.sum(one_hot(labels, mask) * log_probabilities) / mask.support.sum()
+
+
+@jax.custom_vjp
+def mix(weights: Float[Array, " block"], stack: Float[Array, "block ..."]) -> Array:
+    """A weighted sum. XLA's gradient of `tensordot` would transpose the stack at every step."""
+    return functools.reduce(jnp.add, (weights[index] * part for index, part in enumerate(stack)))
+
+
+def _mix_backward(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    weights, stack = saved
+    return (stack * slope).reshape(len(stack), -1).sum(1), jnp.tensordot(weights, slope, 0)
+
+
+mix.defvjp(lambda *inputs: (mix(*inputs), inputs), _mix_backward)
 
 
 def inverse_root(squared_norm: Array) -> Array:

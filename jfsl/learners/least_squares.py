@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jfsl import runtime
 from jfsl.learners.base import Labels, Mask, one_hot
 
 LeftOut = Float[Array, "support way"]
@@ -27,9 +28,6 @@ class Problem(NamedTuple):
 
     def centre(self, rows: Float[Array, "support dim"]) -> Float[Array, "support dim"]:
         return (rows - self.mean(rows)) * (self.weights > 0)[:, None]
-
-    def variance(self, rows: Float[Array, "support dim"]) -> Array:
-        return self.mean(jnp.sum(self.centre(rows) ** 2, axis=1))
 
     def left_out(self, residuals: LeftOut, leverage: Float[Array, " support"]) -> LeftOut:
         """What a fit without each image predicts for it. `leverage` is without the intercept's."""
@@ -73,15 +71,26 @@ def _absolute(penalty: Array, variance: Array) -> Array:
     return penalty * (variance + 1e-6)  # Identical images have no variance.
 
 
-@jax.custom_jvp
+@jax.custom_vjp
 def positive_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    half = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix)), lower=True)
-    return half.T @ half
+    # It is symmetric, and its transpose already lies by columns, as LAPACK wants.
+    factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    half = _triangular_inverse(factor, halvings=2 * runtime.on_cpu())
+    return jax.lax.optimization_barrier(half.T) @ half  # XLA is slow on a transposed left side.
 
 
-@positive_inverse.defjvp
-def _positive_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Two products are much faster than differentiating through the factorisation.
-    inverse = positive_inverse(*primals)
-    return inverse, -inverse @ tangents[0] @ inverse
+def _triangular_inverse(lower: Float[Array, "n n"], halvings: int) -> Float[Array, "n n"]:
+    """By blocks, since XLA's products are several times as fast as LAPACK's triangular solver."""
+    if not halvings or len(lower) <= 64:
+        return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+    n = len(lower) // 2
+    first, last = (_triangular_inverse(b, halvings - 1) for b in (lower[:n, :n], lower[n:, n:]))
+    corner = -last @ (lower[n:, :n] @ first)
+    return jnp.block([[first, jnp.zeros(corner.T.shape)], [corner, last]])
+
+
+# Two products are much faster than differentiating through the factorisation.
+positive_inverse.defvjp(
+    lambda matrix: (positive_inverse(matrix),) * 2,
+    lambda inverse, slope: (-(inverse @ slope @ inverse),),
+)

@@ -45,7 +45,7 @@ def _fit_on_products(
 
 def _score_on_products(params: Any, state: Any, products: Float[Array, "query support"]) -> Scores:
     averaging, squared_norms = state
-    return 2 * products @ averaging.T - squared_norms
+    return 2 * (averaging @ products.T).T - squared_norms
 
 
 def finetune(
@@ -54,11 +54,15 @@ def finetune(
     """Adam on the cross-entropy of the cosines, starting from the class means."""
     adam, directions = optax.adam(params.lr), l2_normalise(support)
 
-    def loss(prototypes: Prototypes) -> Array:
-        return cross_entropy(_cosines(prototypes, directions), labels, mask)
+    # Each of a step's two products is fastest with its own layout of the support set.
+    columns = jax.lax.optimization_barrier(directions.T)
+
+    def loss(products: Array, prototypes: Prototypes) -> Array:
+        return cross_entropy(_cosines(products, prototypes), labels, mask)
 
     def step(_: int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        update, moments = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        slope, through_norms = jax.grad(loss, (0, 1))(carry[0] @ columns, carry[0])
+        update, moments = adam.update(slope @ directions + through_norms, carry[1])
         return carry[0] + update, moments
 
     start = class_means(support, labels, mask)
@@ -66,11 +70,11 @@ def finetune(
 
 
 def score_cosines(params: Any, prototypes: Prototypes, queries: Array) -> Scores:
-    return _cosines(prototypes, l2_normalise(queries))
+    return _cosines(prototypes @ l2_normalise(queries).T, prototypes)
 
 
-def _cosines(prototypes: Prototypes, directions: Array) -> Scores:
-    return (prototypes @ directions.T * inverse_root(jnp.sum(prototypes**2, 1, keepdims=True))).T
+def _cosines(products: Float[Array, "way image"], prototypes: Prototypes) -> Scores:
+    return (products * inverse_root(jnp.sum(prototypes**2, 1, keepdims=True))).T
 
 
 NEAREST_MEAN = Learner(

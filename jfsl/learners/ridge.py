@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -22,6 +23,7 @@ from jfsl.learners.base import (
     Task,
     inverse_root,
     l2_normalise,
+    mix,
     one_hot,
 )
 from jfsl.learners.least_squares import Problem, positive_inverse, solve, solve_dual
@@ -62,32 +64,44 @@ def fit(
     params: RidgeParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Linear:
     problem = Problem.of(labels, mask)
-    spreads = jnp.stack([problem.variance(block) for block in support])
-    evening = [_evening(params, block, problem) for block in support]
+    variances = [problem.mean(problem.centre(block) ** 2) for block in support]
+    spreads = jnp.stack([own.sum() for own in variances])
+    evening = [_evening(params, own, problem) for own in variances]
     weights, penalty = _prior_weights(params, spreads), jnp.asarray(params.penalty)
-    several_shots = len(labels) > mask.ways
+    rows, several_shots = _tuning_rows(labels, mask), len(labels) > mask.ways
+    subset_mask = mask._replace(support=mask.support[rows])
+    centre = Problem.of(labels[rows], subset_mask).centre
+    subset = [centre(block[rows]) * own for block, own in zip(support, evening, strict=True)]
+    grams = jnp.stack([x @ x.T for x in subset])
     if several_shots:
-        rows = _tuning_rows(labels, mask)
-        subset = tuple(block[rows] * own for block, own in zip(support, evening, strict=True))
-        subset_mask = mask._replace(support=mask.support[rows])
-        weights, penalty, judged = _tune(params, weights, subset, labels[rows], subset_mask)
+        weights, penalty, judged = _tune(params, weights, grams, labels[rows], subset_mask)
 
     scales = jnp.hstack([own * weight for own, weight in zip(evening, weights**0.5, strict=True)])
-    features = jnp.hstack(support)
-    centred = problem.centre(features) * scales
-    solution, left_out = solve(centred, problem, penalty)
+    if len(labels) <= _TUNING_IMAGES:  # The subset is everything, so its products serve again.
+        kernel = mix(weights, grams)
+        coefficients, left_out = solve_dual(kernel, problem, penalty)
+        columns = jax.lax.optimization_barrier(coefficients.T)
+        parts = [weight**0.5 * columns @ x for x, weight in zip(subset, weights, strict=True)]
+        solution, fitted = jnp.hstack(parts).T, kernel @ coefficients
+    else:
+        centred = problem.centre(jnp.hstack(support)) * scales
+        solution, left_out = solve(centred, problem, penalty)
+        fitted = centred @ solution
     sharpness = jnp.asarray(params.sharpness)
     if several_shots:
-        blending = _blending(params, centred @ solution, labels, mask)
+        blending = _blending(params, fitted, labels, mask)
         solution, left_out = solution @ blending, left_out[rows] @ blending
         sharpness = _calibrate(params, left_out, labels[rows], mask._replace(support=judged))
     solution *= sharpness * scales[:, None]
-    shares = weights * (spreads + 1e-12)
-    return Linear(solution, -problem.mean(features) @ solution, shares / shares.sum())
+    shares, means = weights * (spreads + 1e-12), jnp.hstack([problem.mean(x) for x in support])
+    return Linear(solution, -means @ solution, shares / shares.sum())
 
 
 def score(params: RidgeParams, state: Linear, queries: Blocks) -> Scores:
-    return jnp.hstack(queries) @ state.weights + state.bias
+    parts = jnp.split(
+        state.weights, np.cumsum([block.shape[1] for block in queries[:-1]], dtype=int)
+    )
+    return sum((block @ part for block, part in zip(queries, parts, strict=True)), state.bias)
 
 
 def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Float[Array, " block"]:
@@ -100,10 +114,9 @@ def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Floa
     return jnp.where(strong & (others > 1e-6), params.dominance * others, 1.0)
 
 
-def _evening(params: RidgeParams, block: Array, problem: Problem) -> Float[Array, " dim"]:
+def _evening(params: RidgeParams, variances: Array, problem: Problem) -> Float[Array, " dim"]:
     """Scales that even out the features' variances, the less the fewer images there are."""
-    variances = problem.mean(problem.centre(block) ** 2) + 1e-12
-    relative = variances / variances.mean()
+    relative = (variances + 1e-12) / (variances.mean() + 1e-12)
     factors = (relative + 0.1 + 10 / problem.weights.sum()) ** -params.evenness
     return jnp.sqrt(factors / jnp.mean(factors * relative))
 
@@ -134,16 +147,15 @@ def _tuning_rows(labels: Labels, mask: Mask) -> Array | slice:
 
 
 def _tune(
-    params: RidgeParams, prior: Array, support: Blocks, labels: Labels, mask: Mask
+    params: RidgeParams, prior: Array, grams: Array, labels: Labels, mask: Mask
 ) -> tuple[Float[Array, " block"], Array, Bool[Array, " support"]]:
     """Returns the weights, the penalty, and the images whose left-out scores were judged."""
     problem = Problem.of(labels, mask)
-    grams = jnp.stack([x @ x.T for x in map(problem.centre, support)])
-    judged = _fair_to_leave_out(jnp.tensordot(prior, grams, 1), problem, labels, mask)
+    judged = _fair_to_leave_out(mix(prior, grams), problem, labels, mask)
 
     def loss(shift: Float[Array, " block+2"]) -> Array:
         factors = jnp.exp(shift)
-        kernel = jnp.tensordot(prior * factors[:-2], grams, 1)
+        kernel = mix(prior * factors[:-2], grams)
         _, left_out = solve_dual(kernel, problem, params.penalty * factors[-2])
         logits = params.sharpness * factors[-1] * left_out
         return _surprise(params, logits, labels, mask._replace(support=judged), shift)

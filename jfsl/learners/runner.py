@@ -12,13 +12,13 @@ from jfsl import runtime
 from jfsl.data.episodes import Episodes
 from jfsl.learners.base import Learner, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
-from jfsl.learners.supply import Supply, from_blocks
+from jfsl.learners.supply import Supply, from_blocks, unpack
 from jfsl.memo import remembered
 
 MAX_CHUNK = 1024
 # A CPU batches small episodes while they stay in its cache. It takes larger ones in turn, where a
 # chunk only spreads the cost of a call, and a batch axis would cost copies of every matrix.
-_SMALL_EPISODE_BYTES, _BATCHED_BYTES, _IN_TURN_BYTES = 2**20, 8 * 2**20, 64 * 2**20
+_SMALL_EPISODE_BYTES, _BATCHED_BYTES, _IN_TURN_BYTES = 2**20, 8 * 2**20, 32 * 2**20
 # While it is fitted, a state has a gradient, two moments and some scratch space beside it.
 _STATE_COPIES = 6
 
@@ -89,7 +89,7 @@ class Runner:
             # The last chunk repeats an episode, so that one program serves all of them.
             chunk = episodes.take(np.arange(start, start + size * devices).clip(max=count - 1))
             inputs = supply(chunk.support, chunk.queries)
-            return np.asarray(compiler(self._solve_all, self.weights, *inputs, chunk))[
+            return np.asarray(compiler(self._solve_all, self.weights, inputs, chunk))[
                 : count - start
             ]
 
@@ -122,8 +122,8 @@ class Runner:
         return 1 << (min(max(size, 1), MAX_CHUNK).bit_length() - 1), workers
 
     def _solve(self, weights: Any, *chunk: Any) -> Array:
-        def outcome(inputs: tuple[Any, Any, Episodes]) -> Array:
-            support, queries, episode = inputs
+        def outcome(inputs: tuple[Any, Episodes]) -> Array:
+            (support, queries), episode = unpack(self._learner, inputs[0]), inputs[1]
             return self._judge(weights, self._fit(weights, support, episode), queries, episode)
 
         return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)

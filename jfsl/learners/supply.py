@@ -41,14 +41,24 @@ def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[Any,
     return learner.present(own, own), learner.present(others, own)
 
 
-def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -> tuple[Any, Any]:
-    # The matrices are symmetric, and reading along the few support rows stays in the cache.
-    products = [
-        tuple(_take(gram, (support[:, None], rows)).T for gram in grams)
-        for rows in (support, queries)
-    ]
-    own, others = (each[0] if learner.input == "products" else each for each in products)
-    return own, others
+class _Products(NamedTuple):
+    """As they are fastest to gather: the Gram matrices' support rows, at an episode's images."""
+
+    rows: tuple[Float[Array, "support image"], ...]
+
+
+def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -> _Products:
+    images = jnp.concatenate([support, queries])
+    return _Products(tuple(_take(gram, (support[:, None], images)) for gram in grams))
+
+
+def unpack(learner: Learner, supplied: Any) -> tuple[Any, Any]:
+    """One episode's input. Inside the learner's program, transposing it costs nothing."""
+    if not isinstance(supplied, _Products):
+        return supplied
+    own = tuple(rows[:, : len(rows)] for rows in supplied.rows)
+    others = tuple(rows[:, len(rows) :].T for rows in supplied.rows)
+    return (own[0], others[0]) if learner.input == "products" else (own, others)
 
 
 def _take(array: Array, index: Any) -> Array:
@@ -96,7 +106,8 @@ class Supply:
     def unload(self) -> None:
         self._held = ()
 
-    def __call__(self, support: np.ndarray, queries: np.ndarray) -> tuple[Any, Any]:
+    def __call__(self, support: np.ndarray, queries: np.ndarray) -> Any:
+        """A chunk's inputs, for `unpack`."""
         if self._resident:
             return self._compiler(self._gather, self._held, support, queries)
         return self._compiler(self._gather, self._read(support), self._read(queries))

@@ -18,6 +18,7 @@ from jfsl.learners.base import (
     cross_entropy,
     inverse_root,
     l2_normalise,
+    mix,
 )
 
 
@@ -48,7 +49,7 @@ class _Geometry(NamedTuple):
         return cls(products, *norms)
 
     def cosines(self, selection: Float[Array, " block"]) -> Scores:
-        products, images, centroids = (jnp.tensordot(selection**2, part, 1) for part in self)
+        products, images, centroids = (mix(selection**2, part) for part in self)
         return (products * inverse_root(images) * inverse_root(centroids)[:, None]).T
 
 
@@ -106,8 +107,8 @@ def _fit_on_products(
 
 def _score_on_products(params: SurParams, state: _Mixes, products: Blocks) -> Scores:
     """Leaves out each query's own norm, which ranks no class above another."""
-    selected = sum(share**2 * own for share, own in zip(state.selection, products, strict=True))
-    return selected @ state.weights.T
+    selected = sum(share**2 * own.T for share, own in zip(state.selection, products, strict=True))
+    return jnp.matmul(state.weights, selected).T
 
 
 def _selection(params: SurParams, state: Centroids | _Mixes) -> Array:

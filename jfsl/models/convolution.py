@@ -14,8 +14,8 @@ from jfsl.models import winograd
 
 Maps = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "size size in out"]
-# Winograd's transforms repay neither the images' three channels nor a very large kernel.
-_WINOGRAD_CHANNELS = range(16, 512)
+# Winograd's transforms repay neither the images' three channels nor a very wide kernel.
+_WINOGRAD_CHANNELS = range(16, 513)
 
 
 def plain_convolution(x: Maps, kernel: Kernel, stride: int) -> Maps:
@@ -47,15 +47,13 @@ def _on_cpu(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 def _backward(stride: int, saved: tuple[Maps, Kernel], slope: Maps) -> tuple[Maps, Kernel]:
     x, kernel = saved
-    if stride == 1:
-        to_input = _on_cpu(slope, kernel[::-1, ::-1].mT, 1)
-    else:
-        (to_input,) = jax.linear_transpose(lambda x: plain_convolution(x, kernel, stride), x)(slope)
     if _suits_winograd(kernel, stride):
-        return to_input, winograd.kernel_gradient(x, slope)
-    rows = slope.reshape(-1, slope.shape[3])
-    patches = _patches(x, len(kernel), stride).reshape(len(rows), -1)
-    return to_input, (patches.T @ rows).reshape(kernel.shape)
+        return _on_cpu(slope, kernel[::-1, ::-1].mT, 1), winograd.kernel_gradient(x, slope)
+    patches, spread = jax.vjp(lambda x: _patches(x, len(kernel), stride), x)
+    rows, matrix = slope.reshape(-1, slope.shape[3]), kernel.reshape(-1, slope.shape[3])
+    (to_input,) = spread((rows @ matrix.T).reshape(patches.shape))
+    to_kernel = winograd.summed_products(patches.reshape(len(rows), -1), rows)
+    return to_input, to_kernel.reshape(kernel.shape)
 
 
 _on_cpu.defvjp(lambda x, kernel, stride: (_on_cpu(x, kernel, stride), (x, kernel)), _backward)

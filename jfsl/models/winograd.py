@@ -7,6 +7,7 @@ The transforms are those of Lavin and Gray, "Fast Algorithms for Convolutional N
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -53,8 +54,15 @@ def kernel_gradient(
     slope = _mix([slope[..., i::4, :] for i in range(4)], _OUTPUT.T.tolist()).reshape(
         36, -1, outputs
     )
-    gradient = jnp.matmul(_both_axes(_KERNEL).T, (_input_tiles(x).mT @ slope).reshape(36, -1))
+    gradient = jnp.matmul(
+        _both_axes(_KERNEL).T, summed_products(_input_tiles(x), slope).reshape(36, -1)
+    )
     return gradient.reshape(3, 3, -1, outputs).swapaxes(0, 1)
+
+
+def summed_products(a: Float[Array, "... row m"], b: Float[Array, "... row n"]) -> Array:
+    """aᵀb. With the transposition folded into it, XLA would not use its fastest product."""
+    return jax.lax.optimization_barrier(a.mT) @ b
 
 
 def _both_axes(transform: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def enhance(x: Array, brightness: Array, contrast: Array, colour: Array) -> Arra
         return jnp.clip(start + factor * (x - start), 0, 255)
 
     def grey(x: Array) -> Array:
-        return (x * jnp.array(_LUMA)).sum(-1, keepdims=True)
+        return jnp.asarray(sum(share * x[..., c : c + 1] for c, share in enumerate(_LUMA)))
 
     x = blend(0, x, brightness)
     x = blend(grey(x).mean((1, 2), keepdims=True), x, contrast)

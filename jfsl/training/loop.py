@@ -75,6 +75,7 @@ def _stretches(
         yield state
         return
     batches = Batches(course)
+    runtime.keep_freed_memory(any_size=runtime.on_cpu())
     program = runtime.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
     cluster.gather()  # The first collective would not wait long for a process that still compiles.
     losses = []
