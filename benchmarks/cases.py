@@ -46,8 +46,7 @@ def heads(scratch, gpu, short):
     file, width = features_file(scratch / "library.npz", LIBRARY_WIDTHS), sum(LIBRARY_WIDTHS)
     for shots in (1, 5):
         count = (600 if shots == 1 else 192) if gpu else 2
-        # A step reads and writes each weight and its two moments, which a GPU keeps in bfloat16.
-        moved = (16 if gpu else 24) * width * 1024 * 100
+        moved = 24 * width * 1024 * 100  # A step reads and writes each weight and its two moments.
         yield _episodes("library", file, width, 40, shots, count, "head", moved=moved)
         once = {"moved": 4 * width * 3000 / 600, "flops": 2 * width * 3000**2 / 600}
         yield _episodes("library_span", file, width, 40, shots, 600, "head", **once)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.data.episodes import Setting
 from jfsl.features.network import batch_size, load_networks
 from jfsl.learners.methods import METHODS
@@ -62,7 +62,9 @@ def milliseconds(name, batches=20):
     pixels = np.zeros((batch_size(), 224, 224, 3), np.uint8)
     np.asarray(network(pixels))
     started = time.perf_counter()
-    list(runtime.in_threads(lambda _: np.asarray(network(pixels)), range(batches), runtime.cores()))
+    list(
+        hardware.in_threads(lambda _: np.asarray(network(pixels)), range(batches), hardware.cores())
+    )
     return 1e3 * (time.perf_counter() - started) / (batches * len(pixels))
 
 

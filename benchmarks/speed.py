@@ -6,6 +6,7 @@ It needs the extra `reference` and no network. Run nothing else meanwhile.
 """
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ from cases import LIBRARY, OTHER_ARCHITECTURES, PARTS
 from common import python
 
 HERE = Path(__file__).parent
+FAILED = "failed"
 HEADER = (
     *("Work", "Count", "jfsl, ms", "Peer, ms", "Ratio", "Limit, ms", "Accuracy"),
     *("Python, s", "Command, s"),
@@ -26,8 +28,12 @@ TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
 def results(*arguments, **environment):
-    lines = python(*arguments, **environment).output.splitlines()
-    return [json.loads(line[7:]) for line in lines if line.startswith("RESULT ")]
+    """Lists what a process measured. If it failed, shows why and goes on."""
+    try:
+        output = python(*arguments, **environment).output
+    except SystemExit as failure:
+        print(output := str(failure), file=sys.stderr)
+    return [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]
 
 
 def peer(task, *arguments):
@@ -80,7 +86,10 @@ def table(parts, short, scratch):
         empty_cache(scratch)
         own = results(HERE / "ours.py", json.dumps([cases, short]))
         theirs = peer("measure", cases, short) if part != "commands" else [{}] * len(cases)
-        for case, *both in zip(cases, own, theirs, strict=True):
+        for case, *both in itertools.zip_longest(cases, own, theirs):
+            if None in both:
+                yield f"| {case.title} | {FAILED}: {both} |"
+                continue
             commands = [] if short and part != "commands" else list(command_seconds(case, scratch))
             yield f"| {' | '.join(row(case, *both, commands, machine))} |"
 
@@ -93,11 +102,14 @@ def main():
     flags = parser.parse_args()
     if strangers := set(flags.parts) - set(PARTS):
         parser.error(f"there is no part {min(strangers)}")
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
         for line in table(flags.parts or list(PARTS), flags.short, Path(scratch)):
+            failed |= FAILED in line
             for file in filter(None, (sys.stdout, flags.output)):
                 print(line, file=file, flush=True)
+    return failed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,5 +1,7 @@
 """Extraction and evaluation from Python."""
 
+import dataclasses
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +18,15 @@ from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import stored_inputs
 from jfsl.evaluation.plan import Plan, Sweep, choose_settings
 from jfsl.features.extraction import features_of
-from jfsl.features.network import load_networks
+from jfsl.features.network import Network, load_networks
+from jfsl.models import choices
 from jfsl.storage import as_path
 
 
 def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarray]:
     """Embeds images with the papers' preprocessing, through the cache.
+
+    Built-in networks stay loaded until a call asks for others.
 
     Args:
         images: Paths, Pillow images or arrays, or one of them. A folder stands for all of its
@@ -32,7 +37,18 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarra
         One float32 array per extractor, with a row per image.
     """
     sources = image_sources(images)
-    return features_of(load_networks(extractors), sources)
+    chosen = choices.as_choices(extractors)
+    stamps = tuple(choices.weights_stamp(choice) for choice in chosen)
+    if not all(stamps):
+        return features_of(load_networks(chosen), sources)
+    networks = _last_networks(tuple(chosen), stamps, runtime.settings())
+    # Each copy opens the cache anew.
+    return features_of([dataclasses.replace(network) for network in networks], sources)
+
+
+@functools.lru_cache(1)
+def _last_networks(chosen: tuple[str, ...], *causes: object) -> list[Network]:
+    return load_networks(chosen)
 
 
 def evaluate(

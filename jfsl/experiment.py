@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jfsl import cluster, memo, runtime, storage
+from jfsl import cluster, hardware, memo, runtime, storage
 from jfsl.config import complete, trains
 from jfsl.errors import InputError, some
 from jfsl.evaluation.cells import Cells
@@ -204,7 +204,7 @@ def _environment(config: ConfigDict) -> dict[str, Any]:
         "versions": memo.versions(),
         "hardware": {
             "system": platform.platform(),
-            "cores": runtime.cores(),
+            "cores": hardware.cores(),
             "processes": cluster.size(),
             "devices": [device.device_kind for device in jax.devices()],
         },

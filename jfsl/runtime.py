@@ -1,108 +1,27 @@
 """How programs are compiled, identified and spread over the hardware."""
 
-import collections
-import contextlib
-import ctypes
 import functools
 import hashlib
 import operator
-import os
-import platform
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-import psutil
-import threadpoolctl
 
-from jfsl.errors import unknown
+from jfsl import hardware
 from jfsl.storage import cache_dir
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _PAGE_ROWS = 64
-_PRECISIONS = ("float32", "mixed")
-
-
-def keep_freed_memory(any_size: bool = False) -> None:
-    """Has glibc keep freed blocks of up to 512 MB, or of any size.
-
-    XLA's CPU runtime allocates its scratch space on every call, and faulting it in each time takes
-    as long as the arithmetic.
-    """
-    trim_threshold, mmap_threshold, mmap_max, arena_max = -1, -3, -4, -8
-    options = {trim_threshold: 2**30, mmap_threshold: 2**29, arena_max: 1}
-    if any_size:
-        options |= {trim_threshold: -1, mmap_max: 0}
-    for option in options.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(*option)
-
-
-# Later, threads would have arenas of their own, which keep nothing past 64 MB.
-keep_freed_memory()
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def mixed_precision() -> bool:
-    """Whether the library's networks and the exact head may use 16 bits."""
-    chosen = os.environ.get("JFSL_PRECISION") or "float32"
-    if chosen not in _PRECISIONS:
-        raise unknown("JFSL_PRECISION", chosen, _PRECISIONS)
-    return chosen == "mixed"
-
-
-def runs_triton() -> bool:
-    """Pallas's GPU kernels need NVIDIA's Ampere or later."""
-    device = jax.local_devices()[0]
-    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def readers(remote: bool) -> int:
-    """How many files to read at once. Requests to a bucket mostly wait."""
-    return max(cores(), 32) if remote else cores()
-
-
-def memory_budget() -> int:
-    """The bytes that the feature table may take on a device, and as many for running episodes."""
-    if on_cpu():
-        return min(host_memory() // 4, 5 * 2**28) // jax.local_device_count()
-    stats = jax.local_devices()[0].memory_stats()
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 3
-
-
-def host_memory() -> int:
-    return min([psutil.virtual_memory().available, *_control_group_limits()])
-
-
-@functools.cache
-def _control_group_limits() -> list[int]:
-    """What a container or a Slurm job may use, which psutil does not see."""
-    membership = Path("/proc/self/cgroup")
-    if not membership.exists():
-        return []
-    own = Path(membership.read_text().rpartition("0::/")[2].strip())
-    files = [Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents)]
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return [int(limit) for limit in limits if limit != "max"]
 
 
 def settings() -> str:
     """All that tracing depends on, besides the function and its arguments."""
     prepare()
     flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
-    return f"{jax.default_backend()} {mixed_precision()} {runs_triton()} {sorted(flags.items())}"
+    return f"{jax.default_backend()} {hardware.mixed_precision()} {hardware.runs_triton()} {sorted(flags.items())}"
 
 
 def _sharding(*axes: str) -> jax.NamedSharding:
@@ -151,7 +70,7 @@ def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> 
 def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     prepare()
     # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
-    options: Any = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
+    options: Any = {"xla_cpu_prefer_vector_width": 512} if hardware.on_cpu() else None
     return lowered.compile(options)
 
 
@@ -171,28 +90,6 @@ def digest(*parts: Any) -> bytes:
         else:
             result.update(repr(part).encode())
     return result.digest()[:16]
-
-
-def in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[Result]:
-    """Maps in order, starting only a few items ahead, so that memory stays level."""
-    pending: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) >= 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def single_threaded_blas() -> contextlib.AbstractContextManager[Any]:
-    """For when every core has its own work, which LAPACK's spinning idle threads would slow."""
-    return threadpoolctl.threadpool_limits(1, "blas")
 
 
 class Compiler:
@@ -231,12 +128,8 @@ class Compiler:
 def _check_memory(program: jax.stages.Compiled) -> None:
     """An accelerator raises when its memory runs out, but on a CPU the process would be killed."""
     analysis: Any = program.memory_analysis()
-    needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if on_cpu() else 0
-    if needed > (free := host_memory()):
+    needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if hardware.on_cpu() else 0
+    if needed > (free := hardware.host_memory()):
         raise MemoryError(
             f"This needs {needed / 1e9:.1f} GB of memory; {free / 1e9:.1f} GB are free."
         )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)

@@ -11,7 +11,7 @@ import pytest
 from conftest import TESTS, clusters, large_but, make_folder, picture, pretrained
 
 import jfsl
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.config import load_config
 from jfsl.curriculum import plan_training
 from jfsl.data.episodes import Setting
@@ -60,8 +60,8 @@ def test_the_cache_tells_precisions_apart(monkeypatch):
 def exported(request, monkeypatch):
     """Takes the accelerator's branches, and returns the text of a function's program for it."""
     gpu = request.param == "cuda"
-    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
-    monkeypatch.setattr(runtime, "runs_triton", lambda: gpu)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "runs_triton", lambda: gpu)
     monkeypatch.setenv("JFSL_PRECISION", "mixed" if gpu else "float32")
     # Triton's call makes no promise to load in later versions, which nothing here needs.
     unstable = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import shutil
 
 import flax.linen
@@ -9,12 +10,13 @@ import jax
 import numpy as np
 import own
 import pytest
-from conftest import finish, make_folder, picture, start_python
+from conftest import finish, make_folder, picture, pretrained, start_python
 
 import jfsl
 from jfsl import storage
 from jfsl.data import images
 from jfsl.features import network
+from jfsl.models import bundles
 from jfsl.rows import RowStore
 
 VIEW = jfsl.View(16, 18)
@@ -121,3 +123,26 @@ def test_linen_modules_and_factories_are_backbones():
 def test_features_that_are_not_finite_are_refused():
     with pytest.raises(jfsl.InputError, match="broken gave NaN"):
         jfsl.extract(picture(0, 0), jfsl.Extractor("broken", lambda x: x / 0, VIEW))
+
+
+def test_calls_in_a_row_load_a_built_in_network_once(monkeypatch):
+    pretrained("resnet18")
+    monkeypatch.setattr(storage, "_SETTLED_NANOSECONDS", 0)
+    first = jfsl.extract(picture(0, 0))["resnet18"]
+    monkeypatch.setattr(bundles, "load_extractor", None)
+    assert np.abs(jfsl.extract(picture(1, 0))["resnet18"] - first).max() > 0.1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
+def test_threads_that_start_early_keep_their_scratch_space():
+    """Training once spent half its time faulting in the same memory at every step."""
+    script = """if True:
+        import concurrent.futures, resource, jfsl.runtime
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            b"x" * 100_000_000
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        print([pool.submit(faults).result() for _ in range(3)][-1])
+    """
+    assert int(finish(start_python("-c", script))) < 40

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from scipy.signal import correlate
 
 import jfsl
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.choices import load_extractor
@@ -97,7 +97,7 @@ def test_a_classifier_on_layers_is_saved_and_opens(torch, tmp_path, photos):
 
 
 def test_the_accelerators_path_matches_too(torch, monkeypatch):
-    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
     test_library_matches_torchvision(torch, "resnet18")
 
 

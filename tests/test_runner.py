@@ -10,7 +10,7 @@ from conftest import clusters, finish, start_python
 from sklearn.neighbors import NearestCentroid
 
 import jfsl
-from jfsl import runtime
+from jfsl import hardware, runtime
 from jfsl.data.episodes import Setting
 from jfsl.evaluation import cells
 from jfsl.learners import runner, supply
@@ -52,7 +52,7 @@ def test_results_do_not_depend_on_chunks_or_routes(method, monkeypatch):
     with monkeypatch.context() as without_grams:
         without_grams.setattr(cells, "direct_cost", lambda *sizes: 0)
         assert run() == expected
-    monkeypatch.setattr(runtime, "memory_budget", lambda: 1000)
+    monkeypatch.setattr(hardware, "memory_budget", lambda: 1000)
     assert run() == expected
 
 
@@ -66,7 +66,7 @@ def test_running_out_of_memory_halves_the_chunk(monkeypatch):
         return gather(self, support, queries)
 
     monkeypatch.setattr(supply.Supply, "__call__", cramped)
-    monkeypatch.setattr(runtime, "cores", lambda: 2)
+    monkeypatch.setattr(hardware, "cores", lambda: 2)
     assert (
         jfsl.evaluate(*clusters(), episodes=40).accuracies.tolist() == expected.accuracies.tolist()
     )

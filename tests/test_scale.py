@@ -21,7 +21,7 @@ from conftest import (
     sweep_arguments,
 )
 
-from jfsl import runtime, storage
+from jfsl import hardware, storage
 from jfsl.data import npz
 from jfsl.learners import runner
 
@@ -198,7 +198,7 @@ def test_a_table_larger_than_the_budget_is_never_held(tmp_path, sweep, monkeypat
     fields = {"episodes__count": 1500, "episodes__queries": 9, "methods": "library_span"}
     expected = accuracies(sweep(tmp_path / "big.npz", **fields))
     monkeypatch.setattr(npz, "_SMALL_BYTES", 10**6)
-    monkeypatch.setattr(runtime, "memory_budget", lambda: 4 * 10**6)
+    monkeypatch.setattr(hardware, "memory_budget", lambda: 4 * 10**6)
     monkeypatch.setattr(runner, "MAX_CHUNK", 16)
     tracemalloc.start()
     try:

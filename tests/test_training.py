@@ -23,10 +23,11 @@ from hypothesis import strategies as st
 from test_scale import start_cluster
 
 import jfsl
-from jfsl import main, runtime
+from jfsl import hardware, main
 from jfsl.config import load_config
 from jfsl.curriculum import plan_training
 from jfsl.data.dataset import Dataset
+from jfsl.features.network import load_networks
 from jfsl.learners.trained import TRAINED
 from jfsl.models import runs
 from jfsl.training.augmentation import random_box
@@ -172,8 +173,8 @@ def test_a_run_serves_any_sweep_but_never_its_own_training_classes(
 
 def test_an_accelerators_choices_run_too(train, tmp_path, monkeypatch):
     """On a CPU, but with plain convolutions, bfloat16, and episodes in large batches."""
-    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
-    monkeypatch.setattr(runtime, "memory_budget", lambda: 2**30)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "memory_budget", lambda: 2**30)
     train(train__backbone="conv4", train__size=17, methods="protonet,sur")
     assert all(float(row["accuracy"]) > 55 for row in read_csv(tmp_path / "run/results.csv"))
 
@@ -234,8 +235,8 @@ def test_a_40_way_5_shot_maml_step_needs_under_40_gb(tmp_path):
     assert total < 40e9
 
 
-def test_a_run_of_format_1_opens(tmp_path):
-    """Format 1, spelled out. Every later release must open this and give the same features."""
+def test_runs_of_formats_1_and_2_open(tmp_path):
+    """Spelled out. Every later release must open these and give the same features."""
     header = {"version": 1, "steps": 3, "method": "protonet", "backbone": "conv4", "size": 16}
     header |= {"resize": None, "ways": 5, "shots": 1, "queries": 15, "dataset": "d", "outputs": 1}
     header |= {"classes": {"train": ["a"], "valid": [], "test": []}, "loss": "", "beta": 0.0}
@@ -247,6 +248,21 @@ def test_a_run_of_format_1_opens(tmp_path):
     text = json.dumps(header | {"temperatures": [1.0, 1.0]})
     safetensors.numpy.save_file(arrays, tmp_path / "run.safetensors", {"jfsl.run": text})
     np.testing.assert_allclose(jfsl.extract(picture(0, 0), str(tmp_path))[str(tmp_path)], 4, 1e-4)
+    # Classifiers of release 0.1.0 know this run by this identity.
+    assert load_networks(str(tmp_path))[0].weights_id == "c84ae36de780dc288c2f4dab00add61c"
+
+    header |= {"version": 2, "title": "t", "aligned": True, "members": 1}
+    text = json.dumps(header | {"normalisation": [[0.5] * 3] * 2, "temperatures": [1.0, 1.0]})
+    safetensors.numpy.save_file(arrays, tmp_path / "run.safetensors", {"jfsl.run": text})
+    np.testing.assert_allclose(jfsl.extract(picture(0, 0), str(tmp_path))["t"], 4, 1e-4)
+
+
+def test_a_run_resumes_though_later_releases_add_fields(train, tmp_path):
+    train(train__steps=4, train__test_share=0)
+    record = json.loads((tmp_path / "run/training.json").read_text())
+    del record["train.members"], record["train.aligned"]
+    (tmp_path / "run/training.json").write_text(json.dumps(record))
+    assert "is trained" in train(train__steps=4, train__test_share=0)
 
 
 @given(st.lists(st.integers(5, 40), min_size=10, max_size=40), st.integers(0, 99))

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jfsl import cluster, runtime
+from jfsl import cluster, hardware, runtime
 from jfsl.data import examples
 from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage, View
@@ -91,7 +91,7 @@ def embed(
     needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0)).tolist()]
     runtime.prepare()
     programs = {network.program for network in needed}
-    list(runtime.in_threads(lambda program: program.compiled, programs, runtime.cores()))
+    list(hardware.in_threads(lambda program: program.compiled, programs, hardware.cores()))
 
     started, failures = time.perf_counter(), {}
     size = max(network.program.batch_size for network in networks)
@@ -103,7 +103,7 @@ def embed(
         stack.enter_context(bar)
         # Each thread decodes a batch and waits on it, so decoding overlaps the others' compute.
         run = functools.partial(_embed_batch, networks, size)
-        for batch, failed, outputs in runtime.in_threads(run, batches, runtime.cores()):
+        for batch, failed, outputs in hardware.in_threads(run, batches, hardware.cores()):
             failures.update(failed)
             for index, features in outputs.items():
                 rows = [row for row, job in enumerate(batch) if index in job.networks]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import UInt64
 from tqdm.auto import tqdm
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.data import examples, images
 from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage
@@ -56,9 +56,9 @@ def _identify_page(sources: Sequence[ImageSource], memory: sqlite3.Connection) -
         versions.append((os.fsencode(place), stamp))
     keys = [(memory.execute(query, version).fetchone() or [None])[0] for version in versions]
     new = [index for index, key in enumerate(keys) if key is None]
-    readers = runtime.readers(b"://" in versions[0][0])
+    readers = hardware.readers(b"://" in versions[0][0])
     for index, key in zip(
-        new, runtime.in_threads(lambda i: _read(sources[i]), new, readers), strict=True
+        new, hardware.in_threads(lambda i: _read(sources[i]), new, readers), strict=True
     ):
         keys[index] = key
     learned = [

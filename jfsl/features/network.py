@@ -12,7 +12,7 @@ import numpy as np
 import PIL
 from jaxtyping import Array, UInt8
 
-from jfsl import runtime, storage
+from jfsl import hardware, runtime, storage
 from jfsl.data import examples, images
 from jfsl.data.images import View
 from jfsl.errors import InputError, all_of
@@ -24,7 +24,8 @@ from jfsl.rows import RowStore, SharedRows
 
 def _batch_per_device(view: View) -> int:
     """A power of two. A CPU is fastest while one batch's maps stay in its cache."""
-    return min(2 << 2 * (max(224 // view.size, 1).bit_length() - 1), 64) if runtime.on_cpu() else 64
+    halvings = max(224 // view.size, 1).bit_length() - 1
+    return min(2 * 4**halvings, 64) if hardware.on_cpu() else 64
 
 
 def decoder_version() -> tuple[str, ...]:
@@ -46,8 +47,7 @@ class Program:
     def __init__(self, bundle: Bundle) -> None:
         self.name = "+".join(choices.extractor_name(choice) for choice in bundle.choices)
         self._traced = functools.cache(lambda: _trace(self.name, bundle.load()))
-        file = choices.weights_file(bundle.choices[0])
-        causes = (self.name, bundle.layered, str(file), storage.stamp(file) if file else "")
+        causes = (self.name, bundle.layered, choices.weights_stamp(bundle.choices[0]))
         self.facts = remembered(lambda: self._traced().facts, *causes, runtime.settings())
         self.view = View(*self.facts["view"])
         self.batch_size = _batch_per_device(self.view) * jax.local_device_count()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
 from jfsl.learners.settings import HeadParams, head_params
 
@@ -118,7 +118,7 @@ def fit(
     params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> AnyHead:
     head = initial_head(key, support.shape[1], params.hidden, mask)
-    fused = runtime.mixed_precision() and runtime.runs_triton() and len(support) <= _MOST_FUSED
+    fused = hardware.mixed_precision() and hardware.runs_triton() and len(support) <= _MOST_FUSED
     if fused and isinstance(head, Head):
         return train_fused(params, head, support, labels, mask)
     return train(params, head, support, labels, mask)[0]

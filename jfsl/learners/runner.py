@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jfsl import runtime
+from jfsl import hardware, runtime
 from jfsl.data.episodes import Episodes
 from jfsl.learners.base import Learner, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
@@ -72,7 +72,7 @@ class Runner:
         # Two at once can take every thread and hang, so such learners take episodes in turn.
         in_turn = "@lapack_" in lowered.as_text()
         held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
-        in_turn |= runtime.on_cpu() and held > _SMALL_EPISODE_BYTES
+        in_turn |= hardware.on_cpu() and held > _SMALL_EPISODE_BYTES
         return runtime.digest(lowered, *jax.tree.leaves(learner.weights)).hex(), in_turn, int(held)
 
     def outcomes(
@@ -95,24 +95,24 @@ class Runner:
 
         while done < count:
             try:
-                with runtime.single_threaded_blas():
+                with hardware.single_threaded_blas():
                     starts = range(done, count, size * devices)
-                    for rows in runtime.in_threads(run, starts, workers):
+                    for rows in hardware.in_threads(run, starts, workers):
                         done += len(rows)
                         yield rows
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                if not runtime.is_out_of_memory(error) or size == workers == 1:
+                if not hardware.is_out_of_memory(error) or size == workers == 1:
                     raise
                 size, workers = max(size // 2, 1), 1
 
     def _layout(self, supply: Supply, most: int) -> tuple[int, int]:
         """How many episodes a chunk holds on each device, and how many chunks run at once."""
         each = self._bytes + supply.bytes_per_episode(self._images)
-        fitting = max(runtime.memory_budget() // each, 1)
-        if runtime.on_cpu():
+        fitting = max(hardware.memory_budget() // each, 1)
+        if hardware.on_cpu():
             # Each chunk keeps about one core busy.
             room = _IN_TURN_BYTES if self._in_turn else _BATCHED_BYTES
-            workers = min(max(runtime.cores() // jax.local_device_count(), 1), fitting)
+            workers = min(max(hardware.cores() // jax.local_device_count(), 1), fitting)
             size = min(room // each, fitting // workers, most // workers)
         else:
             # The host prepares one chunk while the devices run another.

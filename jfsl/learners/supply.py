@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jfsl import runtime
+from jfsl import hardware, runtime
 from jfsl.learners.base import Blocks, Learner
 
 Rows = Int[Array, " image"]
@@ -68,7 +68,7 @@ def _take(array: Array, index: Any) -> Array:
 def grams_pay(learner: Learner, table: Table, cost: int) -> bool:
     grams = 1 if learner.input == "products" else len(table.widths)
     # Summing the blocks' products needs room for one more matrix.
-    fit = 4 * (grams + 1) * table.rows**2 < runtime.memory_budget()
+    fit = 4 * (grams + 1) * table.rows**2 < hardware.memory_budget()
     return learner.takes_products and table.rows**2 < cost and fit
 
 
@@ -78,7 +78,7 @@ class Supply:
     def __init__(self, learner: Learner, table: Table, cost: int, compiler: runtime.Compiler):
         self._learner, self._table, self._compiler = learner, table, compiler
         self._use_grams = grams_pay(learner, table, cost)
-        fits = 4 * table.rows * sum(table.widths.values()) < runtime.memory_budget()
+        fits = 4 * table.rows * sum(table.widths.values()) < hardware.memory_budget()
         self._resident = self._use_grams or fits
         self._held: Blocks = ()
         if self._resident:

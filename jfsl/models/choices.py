@@ -107,6 +107,12 @@ def weights_file(choice: Any) -> Path | None:
     return weights.locate(*source) if source else None
 
 
+def weights_stamp(choice: Any) -> str:
+    """Changes with a built-in extractor's weights. It is empty where that cannot be promised."""
+    file = weights_file(choice)
+    return f"{file} {stamp}" if file and (stamp := storage.stamp(file)) else ""
+
+
 def load_extractor(choice: Any) -> Extractor:
     """Loads `NAME`, `NAME=WEIGHTS`, `package.module:name`, a training run, or an object."""
     name = extractor_name(choice)

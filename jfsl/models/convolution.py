@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.models import winograd
 
 Maps = Float[Array, "batch height width channel"]
@@ -26,7 +26,7 @@ def plain_convolution(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
-    if not runtime.on_cpu() or x.dtype != jnp.float32:
+    if not hardware.on_cpu() or x.dtype != jnp.float32:
         return plain_convolution(x, kernel, stride)
     return _on_cpu(x, kernel, stride)
 

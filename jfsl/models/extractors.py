@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, UInt8
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.data.images import View
 from jfsl.errors import InputError
 from jfsl.models.bit import BiT
@@ -90,7 +90,7 @@ class Pretrained:
 
     def load(self, name: str, tensors: Checkpoint) -> Extractor:
         network = self.build(tensors)
-        if name in LIBRARY and runtime.mixed_precision():
+        if name in LIBRARY and hardware.mixed_precision():
             network = HalfPrecision(network)
         return Extractor(name, network, View(), self.mean, self.std, tensors.close())
 

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.convolution import Maps, plain_convolution
@@ -25,7 +25,7 @@ class Conv(nnx.Module):
         self.size, self.stride = kernel.shape[-1], stride
         # The widest layers see maps too small to repay a kernel of four times the size.
         suits = (self.size, stride) == (3, 1) and len(kernel) < 512
-        self.winograd = suits and runtime.on_cpu() and not runtime.mixed_precision()
+        self.winograd = suits and hardware.on_cpu() and not hardware.mixed_precision()
         kernel = np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
         self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
         self.bias = nnx.data(bias)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from jfsl import runtime
+from jfsl import hardware
 from jfsl.data import images
 from jfsl.data.folders import THUMBNAILS_MARK
 from jfsl.errors import InputError
@@ -56,7 +56,7 @@ def write_contact_sheet(path: Path, predictions: Sequence[Prediction], remark: s
     (folder / THUMBNAILS_MARK).touch()
     photos = [prediction for prediction in predictions if not prediction.error]
     distinct = {photo.key: photo for photo in photos}.values()
-    made = runtime.in_threads(functools.partial(_thumbnail, folder), distinct, runtime.cores())
+    made = hardware.in_threads(functools.partial(_thumbnail, folder), distinct, hardware.cores())
     collections.deque(tqdm(made, "Thumbnails", len(distinct), delay=1, leave=False), maxlen=0)
     with atomic_write(path, "w", encoding="utf-8", errors="replace") as file:
         file.write(f"{_HEAD}<p>{len(photos):,} photos, the least sure first. Orange marks those ")

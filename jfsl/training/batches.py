@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image
 
-from jfsl import cluster, runtime
+from jfsl import cluster, hardware
 from jfsl.data import examples
 from jfsl.features.pixels import Pixels, named_failure
 from jfsl.training.augmentation import random_box
@@ -59,7 +59,7 @@ class Batches:
 
     def steps(self, numbers: range) -> Iterator[HostBatch]:
         """Prepares batches in threads, ahead of the device."""
-        threads = 1 if self._pixels and self._pixels.in_memory else runtime.cores()
+        threads = 1 if self._pixels and self._pixels.in_memory else hardware.cores()
         steps = grain.MapDataset.range(numbers.start, numbers.stop).map(self.__getitem__)
         return iter(steps.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)))
 

@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
-from jfsl import cluster, runtime, storage
+from jfsl import cluster, hardware, runtime, storage
 from jfsl.errors import InputError
 from jfsl.models import runs
 from jfsl.training.batches import Batches
@@ -75,7 +75,7 @@ def _stretches(
         yield state
         return
     batches = Batches(course)
-    runtime.keep_freed_memory(any_size=runtime.on_cpu())
+    hardware.keep_freed_memory(any_size=hardware.on_cpu())
     program = runtime.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
     cluster.gather()  # The first collective would not wait long for a process that still compiles.
     losses = []

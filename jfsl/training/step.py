@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jfsl import runtime
+from jfsl import hardware, runtime
 from jfsl.learners.trained.base import Batch, Model
 from jfsl.models.extractors import normalise
 from jfsl.models.state import Weights, weights_of, with_weights
@@ -42,7 +42,7 @@ class Stepper:
         self._episode = (recipe.ways * recipe.shots, recipe.ways) if method.episodic else (0, 0)
         self._optimiser = method.optimiser(train, course.steps)
         self._augment = train.augment and (distort if method.in_bank else jitter)
-        self._dtype = train.precision or ("float32" if runtime.on_cpu() else "bfloat16")
+        self._dtype = train.precision or ("float32" if hardware.on_cpu() else "bfloat16")
         self._mesh = jax.sharding.Mesh(jax.devices(), ("image",))
         self._teacher = course.teacher()
         self._taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
