@@ -18,7 +18,7 @@ from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import stored_inputs
 from jfsl.evaluation.plan import Plan, Sweep, choose_settings
 from jfsl.features.extraction import features_of
-from jfsl.features.network import Network, load_networks
+from jfsl.features.network import Network, networks_of
 from jfsl.models import choices
 from jfsl.storage import as_path
 
@@ -38,9 +38,10 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarra
     """
     sources = image_sources(images)
     chosen = choices.as_choices(extractors)
+    choices.check_available(chosen)
     stamps = tuple(choices.weights_stamp(choice) for choice in chosen)
     if not all(stamps):
-        return features_of(load_networks(chosen), sources)
+        return features_of(networks_of(chosen), sources)
     networks = _last_networks(tuple(chosen), stamps, runtime.settings())
     # Each copy opens the cache anew.
     return features_of([dataclasses.replace(network) for network in networks], sources)
@@ -48,7 +49,7 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarra
 
 @functools.lru_cache(1)
 def _last_networks(chosen: tuple[str, ...], *causes: object) -> list[Network]:
-    return load_networks(chosen)
+    return networks_of(chosen)
 
 
 def evaluate(

@@ -21,7 +21,8 @@ def settings() -> str:
     """All that tracing depends on, besides the function and its arguments."""
     prepare()
     flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
-    return f"{jax.default_backend()} {hardware.mixed_precision()} {hardware.runs_triton()} {sorted(flags.items())}"
+    device = jax.default_backend(), hardware.mixed_precision(), hardware.runs_triton()
+    return f"{device} {sorted(flags.items())}"
 
 
 def _sharding(*axes: str) -> jax.NamedSharding:

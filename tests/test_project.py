@@ -40,7 +40,7 @@ def test_the_examples_of_extending_run(photos, sweep, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (row,) = sweep(photos, methods="mine:nearest_mean", extractors="mine:small")
     assert float(row["accuracy"]) > 50
-    (row,) = sweep("mine:digits", extractors="mine:small@1", episodes__shots=5)
+    (row,) = sweep("mine:digits", extractors="mine:small@2", episodes__shots=5, episodes__count=100)
     assert row["dataset"] == "mine:digits" and float(row["accuracy"]) > 50
     assert "pairs of one image" in sweep("os:getcwd", fails=True)
     own = {"train__backbone": "mine:Backbone", "train__loss": "mine:cosine_loss"}

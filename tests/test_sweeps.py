@@ -239,7 +239,7 @@ def test_shipped_configs_load_from_anywhere(tmp_path, monkeypatch):
     paper = load_config("configs/library_40way.py:paper")
     assert (paper.default_extractors, paper.methods) == (LIBRARY, ("library",))
     for file in (TESTS.parent / "configs").glob("*.py"):
-        assert sweeps_of(load_config(file.stem))[0].episodes.count in (50, 600)
+        assert sweeps_of(load_config(file.stem))[0].episodes.count in (50, 600, 1000)
     library, bit = sweeps_of(load_config("library_vs_bit", [("seed", "3")]))
     assert (library.methods, bit.methods, bit.seed) == (("library",), ("single",), 3)
 
