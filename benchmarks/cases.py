@@ -45,10 +45,10 @@ def _episodes(method, file, width, ways, shots, count, peer, **limits):
 def heads(scratch, gpu, short):
     file, width = features_file(scratch / "library.npz", LIBRARY_WIDTHS), sum(LIBRARY_WIDTHS)
     for shots in (1, 5):
-        count = (600 if shots == 1 else 192) if gpu else 2
+        count = (600 if shots == 1 else 192) if gpu else 4
         moved = 24 * width * 1024 * 100  # A step reads and writes each weight and its two moments.
         yield _episodes("library", file, width, 40, shots, count, "head", moved=moved)
-        once = {"moved": 4 * width * 3000 / 600, "flops": 2 * width * 3000**2 / 600}
+        once = {"moved": 4 * width * 3000 / 600, "flops": width * 3000**2 / 600}
         yield _episodes("library_span", file, width, 40, shots, 600, "head", **once)
     if not short:
         yield _episodes("single_span", file, width, 20, 3, 600, "", moved=0)
@@ -73,7 +73,7 @@ def learners(scratch, gpu, short):
 
 
 def extraction(scratch, gpu, short):
-    classes, per_class = (200, 20) if gpu else (6, 10)
+    classes, per_class = (200, 20) if gpu else (5, 20)
     folder = photo_folder(scratch / "photos", classes, per_class, (500, 375))
     alone = ("resnet18", "resnet50", "densenet121") if short else (*LIBRARY, *OTHER_ARCHITECTURES)
     for names in (LIBRARY, *([name] for name in alone)):

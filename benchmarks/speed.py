@@ -58,7 +58,8 @@ def row(case, own, theirs, commands, machine):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value else ""
 
     each = own.get("seconds", 0) / case.count
-    rate = machine["narrow_flops" if theirs.get("narrow") and not case.flops else "flops"]
+    narrow = machine["gpu"] and theirs.get("narrow") and not case.flops
+    rate = machine["other_flops" if narrow else "flops"]
     limit = max((case.flops or theirs.get("flops", 0)) / rate, case.moved / machine["bandwidth"])
     peer_each = theirs.get("seconds", 0)
     figures = (case.count, 1e3 * each, 1e3 * peer_each, each and peer_each / each, 1e3 * limit)
@@ -77,9 +78,9 @@ def table(parts, short, scratch):
         (*LIBRARY, *OTHER_ARCHITECTURES[short:]) if {"extraction", "commands"} & {*parts} else ()
     )
     (machine,) = peer("prepare", str(weights), names)
-    wide, narrow, copy = (machine[key] / 1e9 for key in ("flops", "narrow_flops", "bandwidth"))
-    mixed = f" ({narrow:,.0f} in bfloat16)" * machine["gpu"]
-    yield f"{machine['name']}: {wide:,.0f} GFLOP/s{mixed}, and {copy:,.0f} GB/s in a copy.\n"
+    wide, other, copy = (machine[key] / 1e9 for key in ("flops", "other_flops", "bandwidth"))
+    other = f"{other:,.0f} in {'bfloat16' if machine['gpu'] else 'PyTorch'}"
+    yield f"{machine['name']}: {wide:,.0f} GFLOP/s ({other}), and {copy:,.0f} GB/s in a copy.\n"
     yield f"| {' | '.join(HEADER)} |\n|---{'|--:' * (len(HEADER) - 1)}|"
     for part in parts:
         cases = list(PARTS[part](scratch, machine["gpu"], short))

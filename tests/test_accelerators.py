@@ -27,18 +27,22 @@ from jfsl.training.batches import Batches
 from jfsl.training.step import Stepper
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 0.03)])
-def test_the_fused_kernel_takes_optaxs_steps(dtype, tolerance):
+@pytest.mark.parametrize(
+    ("tiling", "tolerance"),
+    [
+        (Tiling(16), 1e-4),
+        (Tiling(16, units=32, splits=2, interpret=True), 1e-4),
+        (Tiling(16, units=32, splits=2, narrow=jnp.bfloat16, interpret=True), 0.03),
+    ],
+)
+def test_fused_adam_takes_optaxs_steps(tiling, tolerance):
     """No size is a multiple of its tile's, and some support images are padding."""
     features, labels = clusters(5, 4, widths=(75,))
     x, params = jnp.asarray(features["block0"]), HeadParams(30, 40, 1e-3, 0.2)
     mask = Mask(jnp.arange(20) % 7 > 0, jnp.ones(5, bool))
     start = head.initial_head(jax.random.key(0), 75, 40, mask)
-    tiling = Tiling(units=32, features=16, splits=2, narrow=dtype, moments=dtype)
     plain = jax.jit(lambda: head.train(params, start, x, labels, mask)[0])()
-    fused = jax.jit(
-        lambda: head.train_fused(params, start, x, labels, mask, tiling=tiling, interpret=True)
-    )()
+    fused = jax.jit(lambda: head.train_fused(params, start, x, labels, mask, tiling))()
     for first, expected, actual in zip(start, plain, fused, strict=True):
         assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected - first)
 

@@ -206,3 +206,21 @@ def test_a_table_larger_than_the_budget_is_never_held(tmp_path, sweep, monkeypat
         assert tracemalloc.get_traced_memory()[1] < 30_000 * 800 * 4 / 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.large
+def test_a_wide_head_runs_tile_by_tile_on_several_devices():
+    script = """if True:
+        import conftest, jfsl
+        from jfsl.learners import head
+        data = conftest.clusters(widths=(4200,), signal=0.1)
+        def run():
+            return jfsl.evaluate(*data, "library", 5, 1, episodes=2).accuracies
+        choose, chosen = head.choose_tiling, []
+        head.choose_tiling = lambda *sizes: chosen.append(choose(*sizes)) or chosen[-1]
+        tiled = run()
+        head.choose_tiling = lambda *sizes: None
+        jfsl.memo._code = lambda: "another learner"
+        print(all(chosen), abs(tiled - run()).max() < 3)
+    """
+    assert finish(start_python("-c", script, JAX_NUM_CPU_DEVICES="2")).split()[-2:] == ["True"] * 2

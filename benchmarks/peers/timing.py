@@ -40,13 +40,21 @@ def machine():
         matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
         return 2 * side**3 / best(lambda: matrix @ matrix)
 
+    def xlas_rate():
+        import jax.numpy as jnp
+
+        matrix = jnp.asarray(torch.randn(side, side).numpy())
+        return 2 * side**3 / best(lambda: (matrix @ matrix).block_until_ready())
+
     side = 8192 if GPU else 2048
     source, target = torch.randn(2, 2**28 if GPU else 2**27, device=DEVICE)
     processor = f"{CORES} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()})"
+    # On some processors, PyTorch's products are far from the limit.
+    wide = max(torchs := rate(torch.float32), 0 if GPU else xlas_rate())
     return {
         "gpu": GPU,
         "name": f"{torch.cuda.get_device_name()} and {processor}" if GPU else processor,
-        "flops": rate(torch.float32),
-        "narrow_flops": rate(torch.bfloat16 if GPU else torch.float32),
+        "flops": wide,
+        "other_flops": rate(torch.bfloat16) if GPU else torchs,
         "bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)),
     }

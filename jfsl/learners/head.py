@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jfsl import hardware
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
+from jfsl.learners.fused_adam import FusedAdam, Tiling, choose_tiling
 from jfsl.learners.settings import HeadParams, head_params
-
-_MOST_FUSED = 256  # Support images. The kernel keeps a tile's pre-activations in registers.
 
 
 class Head(NamedTuple):
@@ -90,12 +88,10 @@ def train(
 
 
 def train_fused(
-    params: HeadParams, head: Head, support: Array, labels: Labels, mask: Mask, **options: Any
+    params: HeadParams, head: Head, support: Array, labels: Labels, mask: Mask, tiling: Tiling
 ) -> Head:
-    """The same steps, with W₁'s taken by a kernel."""
-    from jfsl.learners.fused_adam import FusedAdam  # Pallas is slow to import.
-
-    kernel, adam = FusedAdam(support, params.hidden, **options), optax.adam(params.lr)
+    """The same steps, with less traffic to memory."""
+    kernel, adam = FusedAdam(support, params.hidden, tiling), optax.adam(params.lr)
 
     def loss(outputs: Array, rest: Head) -> Array:
         penalty = params.gamma * jnp.linalg.norm(rest.w2)
@@ -118,9 +114,8 @@ def fit(
     params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> AnyHead:
     head = initial_head(key, support.shape[1], params.hidden, mask)
-    fused = hardware.mixed_precision() and hardware.runs_triton() and len(support) <= _MOST_FUSED
-    if fused and isinstance(head, Head):
-        return train_fused(params, head, support, labels, mask)
+    if isinstance(head, Head) and (tiling := choose_tiling(len(support), head.w1.size)):
+        return train_fused(params, head, support, labels, mask, tiling)
     return train(params, head, support, labels, mask)[0]
 
 
