@@ -6,7 +6,7 @@ table 3, and `ablation` is table A4. We have never run those to the end.
     python -m jfsl.main --config=sur_mini_imagenet:ablation --config.data_dir=DATA --workdir=RUN
 
 `small` is a quarter as wide, at 32 pixels, with an ensemble of four. It holds out classes of any
-folder, and takes about 20 minutes on two cores.
+folder, and takes about half an hour on two cores.
 
     python -m jfsl.main --config=sur_mini_imagenet:small --config.datasets=FOLDER --workdir=RUN
 """

@@ -19,7 +19,7 @@ from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import extracted_inputs, pixel_inputs, stored_inputs
 from jfsl.evaluation.plan import Plan
 from jfsl.evaluation.results import Result, Tables
-from jfsl.evaluation.trained import RawPixels, refuse_seen_images
+from jfsl.evaluation.trained import RawPixels, check_seen_images
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
 from jfsl.features.network import Network, networks_of
@@ -89,9 +89,9 @@ def _prepare(jobs: list[Job], workdir: Path) -> tuple[list[Cells], dict[str, Any
     pictures = [job for job in jobs if not job.plan.dataset.blocks]
     inputs = {job.plan: stored_inputs(*job) for job in jobs if job.plan.dataset.blocks}
     keys = {plan: identify_all(plan.examples) for plan, _ in pictures}
+    strays = (check_seen_images(plan, keys[plan], run) for plan in keys for run in plan.runs)
+    _say(*filter(None, dict.fromkeys(strays)))
     for plan, chosen in pictures:
-        for run in plan.runs:
-            refuse_seen_images(plan.dataset, keys[plan], run)
         if isinstance(chosen[0], RawPixels):
             inputs[plan] = pixel_inputs(plan, keys[plan], chosen[0].name, chosen[0].view)
     pictures = [job for job in pictures if job.plan not in inputs]

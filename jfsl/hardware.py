@@ -29,7 +29,7 @@ def keep_freed_memory(any_size: bool = False) -> None:
     as long as the arithmetic.
     """
     trim_threshold, mmap_threshold, mmap_max, arena_max = -1, -3, -4, -8
-    options = {trim_threshold: 2**30, mmap_threshold: 2**29, arena_max: 1}
+    options = {trim_threshold: 2**30, mmap_threshold: 2**29, mmap_max: 2**16, arena_max: 1}
     if any_size:
         options |= {trim_threshold: -1, mmap_max: 0}
     for option in options.items() if platform.libc_ver()[0] == "glibc" else ():

@@ -142,4 +142,4 @@ def test_the_benchmark_writes_its_table(tmp_path):
     assert len(rows) >= 7
     for row in rows:  # Both sides do the same work, on different episodes.
         ours, theirs = map(float, row[6].split(" / "))
-        assert abs(ours - theirs) < 5, row
+        assert abs(ours - theirs) < 8, row

@@ -171,6 +171,17 @@ def test_a_run_serves_any_sweep_but_never_its_own_training_classes(
     assert not embedded
 
 
+def test_one_image_that_two_classes_share_is_reported_and_stops_nothing(
+    train, sweep, many, tmp_path
+):
+    train(train__steps=0, train__test_share=0)
+    trained_on = runs.load(str(tmp_path / "run")).recipe.classes["train"][0]
+    other = make_folder(tmp_path / "other", "xyz", count=80, first=10)
+    shutil.copy(many / trained_on / "0.png", other / "z/stray.png")
+    sweep(other, extractors=f"{tmp_path}/run=own:Trainable", episodes__queries=79)
+    assert "was trained on 1 of the images" in sweep.output
+
+
 def test_an_accelerators_choices_run_too(train, tmp_path, monkeypatch):
     """On a CPU, but with plain convolutions, bfloat16, and episodes in large batches."""
     monkeypatch.setattr(hardware, "on_cpu", lambda: False)

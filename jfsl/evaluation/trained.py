@@ -13,6 +13,7 @@ from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Setting
 from jfsl.data.images import View
 from jfsl.errors import InputError, some
+from jfsl.evaluation.plan import Plan
 from jfsl.features.identity import shorten
 from jfsl.learners.methods import Method
 from jfsl.learners.trained import TRAINED
@@ -20,6 +21,8 @@ from jfsl.learners.trained.base import Model, frozen
 from jfsl.models import runs
 from jfsl.models.extractors import Extractor
 from jfsl.models.layers import Features, Maps
+
+_STRAY_SHARE = 0.005
 
 
 class RawPixels(NamedTuple):
@@ -97,9 +100,15 @@ def _classes(run: runs.Run, part: str, dataset: Dataset) -> set[str]:
     return {name.removeprefix(p) for p in prefixes for name in names if name.startswith(p)}
 
 
-def refuse_seen_images(dataset: Dataset, keys: Sequence[bytes], run: runs.Run) -> None:
-    if count := np.isin(shorten(keys), run.images).sum():
-        raise _leak(run, f"{count:,} of the images that these episodes take from {dataset.name}")
+def check_seen_images(plan: Plan, keys: Sequence[bytes], run: runs.Run) -> str:
+    """Refuses a leak. Published splits repeat a few images across classes, which it reports."""
+    seen, sizes = np.isin(shorten(keys), run.images), plan.dataset.sizes
+    what = f"{seen.sum():,} of the images that these episodes take from {plan.dataset.name}"
+    classes = np.searchsorted(np.cumsum(sizes), plan.used, "right")
+    most_of_a_class = (2 * np.bincount(classes, seen) > np.bincount(classes)).any()
+    if most_of_a_class or seen.mean() > _STRAY_SHARE:
+        raise _leak(run, what)
+    return f"{run.name} was trained on {what}, under other classes." if seen.any() else ""
 
 
 def _leak(run: runs.Run, what: str) -> InputError:

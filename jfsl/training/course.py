@@ -118,6 +118,8 @@ class Course:
     def identity(self) -> dict[str, Any]:
         """All that decides the steps, but not how many there are."""
         fields = {f"train.{k}": v for k, v in self.config.train.items() if k not in _MAY_CHANGE}
+        if self.recipe.method == "film":
+            fields["frozen weights"] = runs.load(self.builds_on).weights_id
         data = runtime.digest(self.images, self.recipe.classes).hex()
         return fields | {"seed": self.config.seed, "episodes": repr(self.setting), "images": data}
 

@@ -56,6 +56,7 @@ def train(course: Course) -> None:
                         )
                         runs.save(run)
                 checkpointer.save_checkpointables(step, {"state": state, "best": best})
+    hardware.keep_freed_memory()
     cluster.gather()
     _say(course, f"trained in {time.perf_counter() - started:.0f} s: {_summary(course, best)}")
 
