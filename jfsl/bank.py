@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jfsl.config import complete
 from jfsl.curriculum import Curriculum, open_domains
 from jfsl.data import named
 from jfsl.data.catalogue import DATASETS
+from jfsl.data.variable import Variable
 from jfsl.errors import InputError, some, unknown
 from jfsl.evaluation.plan import settings_of
 from jfsl.learners.methods import find_method
@@ -32,6 +34,9 @@ def plan_bank(config: ConfigDict, workdir: str) -> Curriculum:
         domains = open_domains([config])[0]
         names = [domain_name(domain.data.name) for domain in domains]
         courses = list(_courses(config, dict(zip(names, domains, strict=True)), root))
+    for course in courses if config.train.test_share else ():
+        for setting, part in itertools.product(settings_of(config), course.parts["test"]):
+            setting.check(part)
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise InputError(f"Each network is named after its dataset, but two are {some(repeated)}.")
     if "reduced" in config.bank.compare and (strangers := set(config.bank.without) - set(names)):
@@ -56,7 +61,7 @@ def domain_name(source: str) -> str:
 
 def _courses(config: ConfigDict, domains: dict[str, Domain], root: str) -> Iterator[Course]:
     compare, (base, *others) = set(config.bank.compare), domains
-    course = functools.partial(Course, setting=settings_of(config)[0])
+    course = functools.partial(Course, setting=Variable())  # For validation, whatever the test.
     # Held-out tests read the classes that each domain's own network has seen.
     everyone = compare - {"film", "union"} or config.train.test_share
     for name in domains if everyone else [base] * ("film" in compare):

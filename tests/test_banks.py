@@ -2,6 +2,7 @@
 
 import colorsys
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -119,6 +120,7 @@ def test_bad_banks_are_refused(launch, domains):
         ({"bank__job": 1}, "0 to 0"),
         ({"train__lr": 0}, "no recipe for left"),
         ({"max_classes": 12}, "has 12"),
+        ({"episodes__sampler": "fixed"}, "40 ways need 40 classes"),
         ({"methods": "sor"}, "Did you mean 'sur'"),
     ):
         assert cause in launch("sur_bank_small", fails=True, **{"datasets": domains} | fields)
@@ -168,6 +170,27 @@ def test_the_full_size_bank_takes_real_steps(launch, domains, tmp_path):
     assert {row["extractors"] for row in rows} >= {"union", "left+right_film", "left+right"}
     film = runs.load(str(tmp_path / "run/film/right"))
     assert sum(w.size for name, w in film.weights.items() if "/film/" in name) == 7686
+
+
+@pytest.mark.large
+def test_published_splits_serve_both_papers_tests_from_one_bank(launch, domains, tmp_path):
+    classes = [f"class{label}" for label in range(16)]
+    splits = {"train": classes[:6], "valid": classes[6:11], "test": classes[11:]}
+    for folder, name, file in zip(
+        domains.split(","), ("texture", "cub"), ("dtd", "cu_birds"), strict=True
+    ):
+        (tmp_path / name).symlink_to(folder)
+        (tmp_path / "splits" / name).mkdir(parents=True)
+        (tmp_path / "splits" / name / f"{file}_splits.json").write_text(json.dumps(splits))
+    fields = {"datasets": "md:texture:train,md:cub:train", "data_dir": tmp_path}
+    output = launch("sur_meta_dataset:table2", **fields, train__test_on="md:cub:test")
+    assert output.count("(classes: 6 train, 5 valid, 0 test)") == 3
+    assert "| CNAPs |  |  | 72.2 ± 0.9 ¶ |" in (tmp_path / "run/report.md").read_text()
+    fields |= {"episodes__ways": 5, "episodes__shots": 1, "episodes__queries": 2}
+    assert (
+        launch("sur_meta_dataset:library", **fields, train__test_on="cub").count("is trained") == 2
+    )
+    assert [row["extractors"] for row in read_csv(tmp_path / "run/results.csv")] == ["texture"]
 
 
 def test_the_papers_recipes_fill_what_a_config_leaves_open(tmp_path):

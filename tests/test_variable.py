@@ -114,7 +114,18 @@ def test_imagenets_episodes_take_whole_nodes(reference, split, eligible):
 @pytest.mark.parametrize(
     "method",
     large_but(
-        ("sur", "library_span"), ("sur", "ncc", "ncc_single", "ridge", "library", "library_span")
+        ("sur", "library_span"),
+        (
+            "sur",
+            "ncc",
+            "ncc_single",
+            "ridge",
+            "library",
+            "library_span",
+            "single_span",
+            "nearest_mean",
+            "finetune",
+        ),
     ),
 )
 def test_a_padded_episode_scores_as_it_does_unpadded(method):
