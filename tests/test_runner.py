@@ -113,3 +113,14 @@ def test_linear_algebra_in_parallel_chunks_does_not_hang():
         print(len(jfsl.evaluate(*data, "single_span", 40, 2, queries=1, episodes=200)))
     """
     assert finish(start_python("-c", script)).split()[-1] == "4"
+
+
+def test_editing_the_learner_on_products_recomputes_its_records(tmp_path):
+    learner = METHODS["nearest_mean"].learner
+    twin = learner.on_products
+    upside_down = dataclasses.replace(twin, score=lambda *inputs: -twin.score(*inputs))
+    first, second = (
+        jfsl.evaluate(*clusters(), dataclasses.replace(learner, on_products=each), workdir=tmp_path)
+        for each in (twin, upside_down)
+    )
+    assert second.accuracy < 20 < first.accuracy

@@ -34,8 +34,14 @@ class _Fits:
     methods: list[Method]
     setting: Setting
     runner: PaddedRunners | None = None
+    on_products: PaddedRunners | None = None
     error: str = ""
     keys: list[bytes] = dataclasses.field(default_factory=list)
+
+    @property
+    def key(self) -> bytes:
+        """Either runner may compute a record, so an edit of either changes it."""
+        return b"".join(each.key for each in (self.runner, self.on_products) if each)
 
     @property
     def title(self) -> str:
@@ -68,7 +74,7 @@ class Cells:
     @property
     def identity(self) -> str:
         """The same in all processes that would compute the same thing."""
-        programs = [fits.runner and fits.runner.key for fits in self._all]
+        programs = [fits.key for fits in self._all]
         inputs = self._inputs.row_keys, self._inputs.block_keys
         return runtime.digest(
             programs, *inputs, self._plan.sweep.count, self._plan.sweep.seed
@@ -85,8 +91,7 @@ class Cells:
             supply = Supply(twin or learner, table, cost, compiler)
             for fits in (fits for fits in each if not fits.error):
                 try:
-                    runners = self._runners(fits, twin) if twin else fits.runner
-                    self._record(fits, runners, supply, compiler)
+                    self._record(fits, fits.on_products if twin else fits.runner, supply, compiler)
                 except (InputError, OSError):  # The other cells would meet these too.
                     raise
                 except Exception as error:
@@ -106,9 +111,11 @@ class Cells:
         return [r for m in sweep.methods for setting in sweep.settings for r in found[m, setting]]
 
     def _trace(self, methods: list[Method], setting: Setting) -> _Fits:
-        fits = _Fits(methods, setting)
+        fits, learner = _Fits(methods, setting), methods[0].learner
         try:
-            fits.runner = self._runners(fits, methods[0].learner)
+            fits.runner = self._runners(fits, learner)
+            if learner.on_products:
+                fits.on_products = self._runners(fits, learner.on_products)
         except OSError:
             raise
         except Exception as error:
@@ -122,10 +129,7 @@ class Cells:
         return PaddedRunners(learner, widths, fits.setting, example, name)
 
     def _store(self, fits: _Fits) -> RowStore:
-        assert fits.runner
-        return RowStore(
-            self._records / runtime.digest(fits.runner.key, self._inputs.block_keys).hex()
-        )
+        return RowStore(self._records / runtime.digest(fits.key, self._inputs.block_keys).hex())
 
     def _record(
         self, fits: _Fits, runners: Any, supply: Supply, compiler: runtime.Compiler

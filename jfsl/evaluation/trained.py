@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -11,7 +11,6 @@ from flax import nnx
 from jfsl.data import named
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Setting
-from jfsl.data.images import View
 from jfsl.errors import InputError, some
 from jfsl.evaluation.plan import Plan
 from jfsl.features.identity import shorten
@@ -25,11 +24,8 @@ from jfsl.models.layers import Features, Maps
 _STRAY_SHARE = 0.005
 
 
-class RawPixels(NamedTuple):
+class RawPixels(Extractor):
     """In place of an extractor, for a method that adapts its whole network."""
-
-    name: str
-    view: View
 
 
 def trained_methods(
@@ -55,7 +51,7 @@ def trained_methods(
         if trained.input == "maps":
             source = Extractor(run.name, functools.partial(_flat_maps, model), recipe.view)
         elif trained.input == "pixels":
-            source = RawPixels(run.name, recipe.view)
+            source = RawPixels(run.name, model.backbone, recipe.view)
         title = f"{name}+{recipe.loss}" if recipe.loss else name
         yield Method(title, trained.learner(recipe, model), built_in=False), source
 

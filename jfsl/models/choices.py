@@ -30,8 +30,10 @@ def split_layer(choice: Any) -> tuple[Any, int | None]:
 
 def extractor_name(choice: Any) -> str:
     """The name under which a block is reported. Refuses an unknown one."""
+    if isinstance(choice, Extractor):
+        return choice.name
     if not isinstance(choice, str):
-        return getattr(choice, "name", None) or getattr(choice, "__name__", type(choice).__name__)
+        return getattr(choice, "__name__", type(choice).__name__)
     whole, layer = split_layer(choice)
     if layer is not None:
         return f"{extractor_name(whole)}@{layer}"
