@@ -32,8 +32,11 @@ def keep_freed_memory(any_size: bool = False) -> None:
     options = {trim_threshold: 2**30, mmap_threshold: 2**29, mmap_max: 2**16, arena_max: 1}
     if any_size:
         options |= {trim_threshold: -1, mmap_max: 0}
-    for option in options.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(*option)
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        for option in options.items():
+            library.mallopt(*option)
+        library.malloc_trim(0)  # What an earlier stage kept is of no use to the next.
 
 
 # Later, threads would have arenas of their own, which keep nothing past 64 MB.

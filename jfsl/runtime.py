@@ -14,7 +14,7 @@ import numpy as np
 from jfsl import hardware
 from jfsl.storage import cache_dir
 
-_PAGE_ROWS = 64
+PAGE_ROWS = 64
 
 
 def settings() -> str:
@@ -113,14 +113,16 @@ class Compiler:
                 self._programs[signature] = program
         return self._programs[signature](*arguments)
 
-    def in_pages(self, function: Callable[..., Any], rows: Any, *shared: Any) -> np.ndarray:
+    def in_pages(
+        self, function: Callable[..., Any], rows: Any, *shared: Any, size: int = PAGE_ROWS
+    ) -> np.ndarray:
         """Maps `function(rows, *shared)` in pages of one size.
 
         One program then serves any number of rows, and gives each the same result in any company.
         """
         count, pages = len(jax.tree.leaves(rows)[0]), []
-        for start in range(0, count, _PAGE_ROWS):
-            places = np.arange(start, start + _PAGE_ROWS).clip(max=count - 1)
+        for start in range(0, count, size):
+            places = np.arange(start, start + size).clip(max=count - 1)
             page = jax.tree.map(operator.itemgetter(places), rows)
             pages.append(np.asarray(self(function, page, *shared))[: count - start])
         return np.concatenate(pages)

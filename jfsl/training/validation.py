@@ -62,10 +62,11 @@ class Validation:
     def _read(self, pixels: Pixels, name: str, rows: np.ndarray) -> np.ndarray:
         if self._course.method.input == "pixels":
             return pixels[rows].reshape(len(rows), -1).astype(np.float32)
-        pages = np.array_split(rows, -(-len(rows) // 1024))
-        return np.vstack(
-            [self._compiler.in_pages(self._embed, pixels[p], self._weights) for p in pages]
-        )
+        # An ensemble holds each image's maps once per member.
+        size = max(runtime.PAGE_ROWS // self._course.recipe.members, 1)
+        embed = functools.partial(self._compiler.in_pages, self._embed, size=size)
+        parts = np.array_split(rows, -(-len(rows) // 1024))
+        return np.vstack([embed(pixels[part], self._weights) for part in parts])
 
     def _embed(self, pixels: Array, weights: Weights) -> Array:
         images = normalise(pixels, *self._course.recipe.normalisation)
