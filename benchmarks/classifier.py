@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from jfsl import hardware
 from jfsl.data.episodes import Setting
 from jfsl.features.network import batch_size, load_networks
 from jfsl.learners.methods import METHODS
 from jfsl.prediction import model
 from jfsl.prediction.solver import Solver
 from jfsl.report.terminal import print_table
+from jfsl.runtime import host
 
 BINS = 15
 DEFAULT = model.DEFAULT_EXTRACTORS
@@ -62,9 +62,7 @@ def milliseconds(name, batches=20):
     pixels = np.zeros((batch_size(), 224, 224, 3), np.uint8)
     np.asarray(network(pixels))
     started = time.perf_counter()
-    list(
-        hardware.in_threads(lambda _: np.asarray(network(pixels)), range(batches), hardware.cores())
-    )
+    list(host.in_threads(lambda _: np.asarray(network(pixels)), range(batches), host.cores()))
     return 1e3 * (time.perf_counter() - started) / (batches * len(pixels))
 
 

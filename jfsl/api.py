@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jfsl import runtime
 from jfsl.data.sources import image_sources
 from jfsl.data.stored import from_arrays
 from jfsl.errors import InputError
@@ -20,6 +19,7 @@ from jfsl.evaluation.plan import Plan, Sweep, choose_settings
 from jfsl.features.extraction import features_of
 from jfsl.features.network import Network, networks_of
 from jfsl.models import choices
+from jfsl.runtime import programs
 from jfsl.storage import as_path
 
 
@@ -42,7 +42,7 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarra
     stamps = tuple(choices.weights_stamp(choice) for choice in chosen)
     if not all(stamps):
         return features_of(networks_of(chosen), sources)
-    networks = _last_networks(tuple(chosen), stamps, runtime.settings())
+    networks = _last_networks(tuple(chosen), stamps, programs.settings())
     # Each copy opens the cache anew.
     return features_of([dataclasses.replace(network) for network in networks], sources)
 
@@ -83,7 +83,7 @@ def evaluate(
     plan = Plan(sweep, from_arrays("features", features, labels))
     with tempfile.TemporaryDirectory() as scratch:
         cells = Cells(plan, stored_inputs(plan), as_path(workdir or scratch) / "records")
-        cells.compute(runtime.Compiler())
+        cells.compute(programs.Compiler())
         results = cells.results()
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))

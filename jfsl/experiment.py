@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from jfsl import cluster, hardware, memo, runtime, storage
+from jfsl import memo, storage
 from jfsl.config import complete, trains
 from jfsl.errors import InputError, some
 from jfsl.evaluation.cells import Cells
@@ -26,6 +26,8 @@ from jfsl.features.network import Network, networks_of
 from jfsl.planning import STUDIES, Job, plan_jobs, print_plan
 from jfsl.report.files import write_results
 from jfsl.report.terminal import print_results, print_study
+from jfsl.runtime import cluster, host, programs
+from jfsl.runtime.hashing import digest
 
 
 def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
@@ -44,7 +46,7 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
         _say(*dict.fromkeys(job.plan.dataset.describe() for job in jobs))
         cells, embedding = _prepare(jobs, folder)
         gc.collect()  # The extractors' weights make room for the episodes.
-        compiler = runtime.Compiler()
+        compiler = programs.Compiler()
         for each in cells:
             each.compute(compiler)
         if cluster.index():
@@ -112,7 +114,7 @@ def _embed(networks: dict[Plan, list[Network]], keys: dict[Plan, list[bytes]]) -
     """Plans that use the same images decode them once, for all of their networks."""
     alike = collections.defaultdict(list)
     for plan in networks:
-        alike[plan.dataset.name, runtime.digest(*keys[plan])].append(plan)
+        alike[plan.dataset.name, digest(*keys[plan])].append(plan)
     embedding: dict[str, Any] = collections.Counter()
     said = set()
     for (name, _), plans in alike.items():
@@ -204,7 +206,7 @@ def _environment(config: ConfigDict) -> dict[str, Any]:
         "versions": memo.versions(),
         "hardware": {
             "system": platform.platform(),
-            "cores": hardware.cores(),
+            "cores": host.cores(),
             "processes": cluster.size(),
             "devices": [device.device_kind for device in jax.devices()],
         },

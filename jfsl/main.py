@@ -38,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
-    from jfsl import cluster, experiment  # Importing JAX would slow --help down.
+    from jfsl import experiment  # Importing JAX would slow --help down.
+    from jfsl.runtime import cluster
 
     config = load_config(flags.config, overrides)
     if flags.dry_run:

@@ -12,10 +12,11 @@ from hypothesis import settings
 from PIL import Image
 
 import jfsl
-from jfsl import main, runtime, storage
-from jfsl.features import network
+from jfsl import main, storage
+from jfsl.features.program import Program
 from jfsl.learners import runner
 from jfsl.models.choices import load_extractor
+from jfsl.runtime import programs
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS.parent.parent / "shared"
@@ -29,7 +30,7 @@ def _programs(tmp_path_factory):
     """All tests share compiled programs, and none writes to the user's cache."""
     os.environ["JFSL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("JFSL_WEIGHTS", None)
-    runtime.prepare()
+    programs.prepare()
 
 
 @pytest.fixture(autouse=True)
@@ -142,13 +143,13 @@ def accuracies(rows):
 @pytest.fixture
 def embedded(monkeypatch):
     """Lists every image that reaches a network, as (extractor, pixels)."""
-    seen, call = [], network.Program.__call__
+    seen, call = [], Program.__call__
 
     def spy(self, pixels):
         seen.extend((self.name, image.tobytes()) for image in np.asarray(pixels) if image.any())
         return call(self, pixels)
 
-    monkeypatch.setattr(network.Program, "__call__", spy)
+    monkeypatch.setattr(Program, "__call__", spy)
     return seen
 
 

@@ -1,6 +1,8 @@
-"""What runs only on accelerators: in Pallas's interpreter, and lowered for CUDA and TPU."""
+"""The accelerators' programs, lowered for CUDA and for a TPU."""
 
+import dataclasses
 import functools
+import re
 import subprocess
 import sys
 
@@ -8,77 +10,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import TESTS, clusters, large_but, make_folder, picture, pretrained
+from conftest import TESTS, large_but, make_folder
 
-import jfsl
-from jfsl import hardware
 from jfsl.config import load_config
 from jfsl.curriculum import plan_training
 from jfsl.data.episodes import Setting
-from jfsl.learners import head, runner
-from jfsl.learners.base import Mask, Task
-from jfsl.learners.fused_adam import Tiling
 from jfsl.learners.methods import METHODS
-from jfsl.learners.settings import HeadParams
+from jfsl.learners.runner import Runner
 from jfsl.learners.supply import from_blocks
 from jfsl.learners.trained import TRAINABLE
 from jfsl.models.extractors import PRETRAINED
+from jfsl.runtime import devices
 from jfsl.training.batches import Batches
 from jfsl.training.step import Stepper
 
-
-@pytest.mark.parametrize(
-    ("tiling", "tolerance"),
-    [
-        (Tiling(16), 1e-4),
-        (Tiling(16, units=32, splits=2, interpret=True), 1e-4),
-        (Tiling(16, units=32, splits=2, narrow=jnp.bfloat16, interpret=True), 0.03),
-    ],
-)
-def test_fused_adam_takes_optaxs_steps(tiling, tolerance):
-    """No size is a multiple of its tile's, and some support images are padding."""
-    features, labels = clusters(5, 4, widths=(75,))
-    x, params = jnp.asarray(features["block0"]), HeadParams(30, 40, 1e-3, 0.2)
-    mask = Mask(jnp.arange(20) % 7 > 0, jnp.ones(5, bool))
-    start = head.initial_head(jax.random.key(0), 75, 40, mask)
-    plain = jax.jit(lambda: head.train(params, start, x, labels, mask)[0])()
-    fused = jax.jit(lambda: head.train_fused(params, start, x, labels, mask, tiling))()
-    for first, expected, actual in zip(start, plain, fused, strict=True):
-        assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected - first)
+CPU_TRICKS = ("lapack", "optimization_barrier")
 
 
-def test_the_cache_tells_precisions_apart(monkeypatch):
-    pretrained("resnet18")
-    features = {}
-    for precision in ("float32", "mixed"):
-        monkeypatch.setenv("JFSL_PRECISION", precision)
-        features[precision] = jfsl.extract(picture(0, 0))["resnet18"]
-    error = np.linalg.norm(features["mixed"] - features["float32"])
-    assert 1e-5 < error / np.linalg.norm(features["float32"]) < 5e-3
-    monkeypatch.setenv("JFSL_PRECISION", "half")
-    with pytest.raises(jfsl.InputError, match="Unknown JFSL_PRECISION"):
-        jfsl.extract(picture(0, 0))
-
-
-@pytest.fixture(params=["cuda", "tpu"])
+@pytest.fixture(params=["gpu", "tpu"])
 def exported(request, monkeypatch):
     """Takes the accelerator's branches, and returns the text of a function's program for it."""
-    gpu = request.param == "cuda"
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    monkeypatch.setattr(hardware, "runs_triton", lambda: gpu)
-    monkeypatch.setenv("JFSL_PRECISION", "mixed" if gpu else "float32")
-    # Triton's call makes no promise to load in later versions, which nothing here needs.
-    unstable = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
+    monkeypatch.delenv("JFSL_PRECISION", raising=False)
+    platform = {"gpu": "cuda", "tpu": "tpu"}[request.param]
 
     def export(function, *arguments):
         shapes = jax.eval_shape(lambda: arguments)
-        program = jax.export.export(
-            jax.jit(function), platforms=[request.param], disabled_checks=unstable
-        )
-        return program(*shapes).mlir_module()
+        text = jax.export.export(jax.jit(function), platforms=[platform])(*shapes).mlir_module()
+        assert not any(trick in text for trick in CPU_TRICKS)
+        return text
 
-    export.gpu = gpu
-    return export
+    export.narrow = {"gpu": "xf16>", "tpu": "xbf16>"}[request.param]
+    with devices.targeting(devices.target_of(request.param, "any")):
+        yield export
 
 
 @pytest.mark.parametrize(
@@ -88,13 +51,12 @@ def test_learners_lower(name, exported):
     episodes = Setting(5, 2).sample(np.full(8, 20), 0, range(2))
     blocks = (jnp.ones((160, 24)), jnp.ones((160, 40)))
     for learner in filter(None, [METHODS[name].learner, METHODS[name].learner.on_products]):
-        own = object.__new__(runner.Runner)  # Building one would trace it for this CPU.
-        vars(own).update(_learner=learner, _widths={"a": 24, "b": 40}, _in_turn=False)
-        own._params = learner.params(Task(5, ("a", "b")))
+        runner = Runner(learner, {"a": 24, "b": 40}, 5, episodes)
         gather = jax.vmap(functools.partial(from_blocks, learner, blocks))
-        text = exported(own._solve, None, gather(episodes.support, episodes.queries), episodes)
-        assert "lapack" not in text
-        assert ("triton" in text) == (exported.gpu and name in ("library", "single"))
+        text = exported(
+            runner.solve_chunk, None, gather(episodes.support, episodes.queries), episodes
+        )
+        assert (exported.narrow in text) == (name in ("library", "single"))
 
 
 class Zeros:
@@ -110,13 +72,17 @@ class Zeros:
     large_but(("resnet18",), ("resnet18", "resnet50", "densenet121", "bit_r50x1", "dinov2_small")),
 )
 def test_extractors_lower(name, exported):
+    if (name, devices.target().platform) == ("dinov2_small", "gpu"):
+        pytest.skip("cuDNN's attention needs CUDA's libraries, so gpu_compile.py covers it")
     extractor = PRETRAINED[name].load(name, Zeros())
 
     def embed(network, pixels):
-        return jfsl.Extractor(name, network)(pixels)
+        return dataclasses.replace(extractor, network=network)(pixels)
 
     text = exported(embed, extractor.network, np.zeros((4, 224, 224, 3), np.uint8))
-    assert ("xf16>" in text) == (exported.gpu and "net" in name)
+    products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", text)
+    assert products and sum(exported.narrow not in p and "HIGH" not in p for p in products) == 0
+    assert ("reduce_window" in text) == ("dinov2" not in name)
 
 
 @pytest.mark.parametrize(

@@ -124,3 +124,10 @@ def test_an_image_past_a_limit_is_refused_from_its_header(tmp_path, size, limit)
     png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
     with pytest.raises(images.UnreadableImage, match=f"past the.*{limit}"):
         images.check(png)
+
+
+@pytest.mark.parametrize("size", [(667, 500), (300, 411), (256, 256), (32, 32), (257, 3000)])
+def test_cropping_first_moves_few_values_and_by_one_level(size):
+    image = picture(0, 0, size)
+    moved = np.abs(jfsl.View(crop_first=True)(image).astype(int) - jfsl.View()(image))
+    assert moved.max() <= 1 and moved.mean() < 0.01

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 import jfsl
-from jfsl import runtime
 from jfsl.learners import ensembles, head, least_squares, ridge, span, sur
 from jfsl.learners.base import Mask, Task, l2_normalise, mix
 from jfsl.learners.methods import METHODS
 from jfsl.learners.settings import HeadParams, head_params
+from jfsl.runtime import programs
 
 KEY = jax.random.key(0)
 DISTINCT = [name for name, method in METHODS.items() if not method.ensemble]
@@ -228,7 +228,7 @@ def test_a_query_scores_the_same_in_any_company(name):
 @pytest.mark.parametrize("name", DISTINCT)
 def test_every_product_is_in_full_precision_and_nothing_calls_the_host(name):
     support, labels, queries = episode()
-    text = runtime.lower(scorer(name), support, labels, unpadded(labels), queries).as_text()
+    text = programs.lower(scorer(name), support, labels, unpadded(labels), queries).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
     assert "callback" not in text

@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from scipy.signal import correlate
 
 import jfsl
-from jfsl import hardware
-from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.choices import load_extractor
 from jfsl.models.extractors import LIBRARY, PRETRAINED, normalise
+from jfsl.runtime import winograd
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +95,9 @@ def test_a_classifier_on_layers_is_saved_and_opens(torch, tmp_path, photos):
             jfsl.extract(photos, choice)
 
 
-def test_the_accelerators_path_matches_too(torch, monkeypatch):
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    test_library_matches_torchvision(torch, "resnet18")
+def test_the_accelerators_path_matches_too(torch):
+    with devices.targeting(platform="gpu"):
+        test_library_matches_torchvision(torch, "resnet18")
 
 
 @pytest.mark.parametrize(

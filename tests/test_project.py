@@ -10,7 +10,7 @@ from jfsl import main
 
 ROOT = TESTS.parent
 FLOW = (
-    ("errors", "storage", "memo", "rows", "hardware", "runtime", "cluster", "plugins", "formats"),
+    ("errors", "storage", "memo", "rows", "runtime", "plugins", "formats"),
     ("data",),
     ("models",),
     ("features",),

@@ -10,11 +10,11 @@ from conftest import clusters, finish, start_python
 from sklearn.neighbors import NearestCentroid
 
 import jfsl
-from jfsl import hardware, runtime
 from jfsl.data.episodes import Setting
 from jfsl.evaluation import cells
 from jfsl.learners import runner, supply
 from jfsl.learners.methods import METHODS
+from jfsl.runtime import devices, host, programs
 
 
 def test_an_own_learner_matches_scikit_learn_episode_by_episode():
@@ -52,7 +52,7 @@ def test_results_do_not_depend_on_chunks_or_routes(method, monkeypatch):
     with monkeypatch.context() as without_grams:
         without_grams.setattr(cells, "direct_cost", lambda *sizes: 0)
         assert run() == expected
-    monkeypatch.setattr(hardware, "memory_budget", lambda: 1000)
+    monkeypatch.setattr(devices, "memory_budget", lambda: 1000)
     assert run() == expected
 
 
@@ -66,7 +66,7 @@ def test_running_out_of_memory_halves_the_chunk(monkeypatch):
         return gather(self, support, queries)
 
     monkeypatch.setattr(supply.Supply, "__call__", cramped)
-    monkeypatch.setattr(hardware, "cores", lambda: 2)
+    monkeypatch.setattr(host, "cores", lambda: 2)
     assert (
         jfsl.evaluate(*clusters(), episodes=40).accuracies.tolist() == expected.accuracies.tolist()
     )
@@ -81,7 +81,7 @@ def test_the_runner_ignores_padded_queries_and_classes():
     padded = type(plain)(*(np.pad(field, ((0, 0), (0, 3))) for field in plain))
     outcomes = []
     for episodes in (plain, padded._replace(seeds=plain.seeds)):
-        learner, compiler = METHODS["hard_ensemble_span"].learner, runtime.Compiler()
+        learner, compiler = METHODS["hard_ensemble_span"].learner, programs.Compiler()
         batches = runner.Runner(learner, widths, 4, episodes).outcomes(
             episodes, supply.Supply(learner, table, 0, compiler), compiler, 6
         )

@@ -21,15 +21,17 @@ from conftest import (
     sweep_arguments,
 )
 
-from jfsl import hardware, storage
+from jfsl import storage
 from jfsl.data import npz
 from jfsl.learners import runner
+from jfsl.runtime import devices
 
 FIELDS = {"methods": "library_span,ridge,sur", "extractors": "own:small,own:other"}
 # Saves at every chance, and dawdles, so that a kill is likely to fall in the middle of something.
 SLOW = """if True:
     import sys, time
-    from jfsl import cluster, main, rows
+    from jfsl import main, rows
+    from jfsl.runtime import devices, cluster
     from jfsl.learners import runner
     rows.FLUSH_SECONDS, runner.MAX_CHUNK, cluster.HEARTBEAT_SECONDS = 0, 2, 4
     add = rows.RowStore.add
@@ -103,9 +105,9 @@ def test_four_devices_and_two_processes_give_one_devices_results(photos, sweep, 
     assert ["embedded 24 " in finish(process) for process in (four, *two)] == [True, True, False]
     expected = accuracies(sweep(photos, **FIELDS))
     computed.clear()
-    for name, devices in (("four", 4), ("two", 2)):
+    for name, count in (("four", 4), ("two", 2)):
         assert accuracies(read_csv(tmp_path / name / "results.csv")) == expected
-        assert (tmp_path / name / "config.json").read_text().count('"cpu"') == devices
+        assert (tmp_path / name / "config.json").read_text().count('"cpu"') == count
         sweep(photos, workdir=tmp_path / name, **FIELDS)
     assert not sum(computed)
 
@@ -198,7 +200,7 @@ def test_a_table_larger_than_the_budget_is_never_held(tmp_path, sweep, monkeypat
     fields = {"episodes__count": 1500, "episodes__queries": 9, "methods": "library_span"}
     expected = accuracies(sweep(tmp_path / "big.npz", **fields))
     monkeypatch.setattr(npz, "_SMALL_BYTES", 10**6)
-    monkeypatch.setattr(hardware, "memory_budget", lambda: 4 * 10**6)
+    monkeypatch.setattr(devices, "memory_budget", lambda: 4 * 10**6)
     monkeypatch.setattr(runner, "MAX_CHUNK", 16)
     tracemalloc.start()
     try:

@@ -12,10 +12,10 @@ from jfsl.config import default_config
 from jfsl.learners.base import Mask
 from jfsl.learners.trained import TRAINED, baseline
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import convolve
 from jfsl.models.runs import Recipe
 from jfsl.models.state import weights_of
 from jfsl.models.trainable import Conv4, ResNet18
+from jfsl.runtime.convolution import convolve
 from jfsl.training.augmentation import enhance
 from jfsl.training.step import Input, Stepper
 

@@ -23,13 +23,14 @@ from hypothesis import strategies as st
 from test_scale import start_cluster
 
 import jfsl
-from jfsl import hardware, main
+from jfsl import main
 from jfsl.config import load_config
 from jfsl.curriculum import plan_training
 from jfsl.data.dataset import Dataset
 from jfsl.features.network import load_networks
 from jfsl.learners.trained import TRAINED
 from jfsl.models import runs
+from jfsl.runtime import devices
 from jfsl.training.augmentation import random_box
 from jfsl.training.course import split_classes
 from jfsl.training.step import Input, Stepper
@@ -184,8 +185,9 @@ def test_one_image_that_two_classes_share_is_reported_and_stops_nothing(
 
 def test_an_accelerators_choices_run_too(train, tmp_path, monkeypatch):
     """On a CPU, but with plain convolutions, bfloat16, and episodes in large batches."""
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    monkeypatch.setattr(hardware, "memory_budget", lambda: 2**30)
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setenv("JFSL_PRECISION", "mixed")
+    monkeypatch.setattr(devices, "memory_budget", lambda: 2**30)
     train(train__backbone="conv4", train__size=17, methods="protonet,sur")
     assert all(float(row["accuracy"]) > 55 for row in read_csv(tmp_path / "run/results.csv"))
 

@@ -13,7 +13,6 @@ from PIL import Image
 from scipy import stats
 
 import jfsl
-from jfsl import runtime
 from jfsl.data import meta_dataset
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Padding
@@ -22,6 +21,7 @@ from jfsl.learners.methods import METHODS
 from jfsl.learners.padded import PaddedRunners
 from jfsl.learners.runner import Runner
 from jfsl.learners.supply import Supply, Table
+from jfsl.runtime import programs
 
 
 def listing(sizes, names=None, **fields):
@@ -132,7 +132,7 @@ def test_a_padded_episode_scores_as_it_does_unpadded(method):
     blocks, _ = clusters(classes=16, count=14, widths=(12, 20))
     widths, learner = {name: b.shape[1] for name, b in blocks.items()}, METHODS[method].learner
     setting = Variable().within(listing([14] * 16))
-    episodes, compiler = setting.sample(np.full(16, 14), 1, range(40)), runtime.Compiler()
+    episodes, compiler = setting.sample(np.full(16, 14), 1, range(40)), programs.Compiler()
     ways = episodes.class_mask.sum(1)
     episodes = episodes.take(
         np.array([ways.argmin(), ways.argmax()])

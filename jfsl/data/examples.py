@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from jfsl import runtime, storage
+from jfsl import storage
 from jfsl.data import images
 from jfsl.data.images import UnreadableImage
+from jfsl.runtime.hashing import digest
 
 MAX_FILE_BYTES = 2_000_000_000
 Content = bytes | Image.Image | np.ndarray
@@ -100,10 +101,10 @@ def load(source: Any) -> Content:
 
 def content_key(source: ImageSource, content: Content) -> bytes:
     whole = content if isinstance(content, bytes) else np.asarray(images.decode(content))
-    key = runtime.digest(whole)
+    key = digest(whole)
     if isinstance(source, Edited):
-        return runtime.digest(key, source.edit)
-    return runtime.digest(key, source.box) if isinstance(source, Crop) else key
+        return digest(key, source.edit)
+    return digest(key, source.box) if isinstance(source, Crop) else key
 
 
 def decode(source: ImageSource, content: Content, least_side: int | None) -> Image.Image:

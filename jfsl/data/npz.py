@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jfsl import runtime, storage
+from jfsl import storage
 from jfsl.errors import InputError
 from jfsl.rows import ArrayFile
+from jfsl.runtime.hashing import digest
 
 DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 MAX_UNPACKED_BYTES = 200 * 10**9
@@ -45,9 +46,7 @@ def _open(file: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.nd
             return np.lib.format.read_array(member)
         if entry.compress_type == zipfile.ZIP_STORED:
             return ArrayFile.open(file, _data_offset(file, entry))
-        version = runtime.digest(
-            str(file.absolute()), file.stat().st_mtime_ns, entry.CRC, entry.filename
-        )
+        version = digest(str(file.absolute()), file.stat().st_mtime_ns, entry.CRC, entry.filename)
         unpacked = storage.cache_dir() / "copies" / f"{version.hex()}.npy"
         if not unpacked.exists():
             with storage.atomic_write(unpacked) as copy:

@@ -6,11 +6,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from jfsl import runtime, storage
+from jfsl import storage
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Container, Member
 from jfsl.errors import InputError, unknown
 from jfsl.memo import remembered
+from jfsl.runtime.hashing import digest
 
 PREFIX = "tfds:"
 _DEFAULT_SPLITS = {"omniglot": "train+test"}  # Its other two splits repeat these.
@@ -37,7 +38,7 @@ def open_tfds(source: str, data_dir: str) -> Dataset:
         if isinstance(feature, tfds.features.Image)
     }
     stamps = [storage.stamp(folder / file) for file in storage.listed(folder)]
-    stamp = "" if "" in stamps else runtime.digest(stamps).hex()
+    stamp = "" if "" in stamps else digest(stamps).hex()
 
     classes: dict[str, dict[str, Member]] = {}
     unlabelled = 0

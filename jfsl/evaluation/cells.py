@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from jfsl import cluster, runtime
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.errors import InputError
 from jfsl.evaluation.inputs import Inputs
@@ -23,6 +22,8 @@ from jfsl.learners.methods import Method
 from jfsl.learners.padded import PaddedRunners
 from jfsl.learners.supply import Supply, direct_cost, grams_pay
 from jfsl.rows import RowStore
+from jfsl.runtime import cluster, devices, host, programs
+from jfsl.runtime.hashing import digest
 
 RECORDS_VERSION = 1
 
@@ -76,11 +77,9 @@ class Cells:
         """The same in all processes that would compute the same thing."""
         programs = [fits.key for fits in self._all]
         inputs = self._inputs.row_keys, self._inputs.block_keys
-        return runtime.digest(
-            programs, *inputs, self._plan.sweep.count, self._plan.sweep.seed
-        ).hex()
+        return digest(programs, *inputs, self._plan.sweep.count, self._plan.sweep.seed).hex()
 
-    def compute(self, compiler: runtime.Compiler) -> None:
+    def compute(self, compiler: programs.Compiler) -> None:
         """Computes this process's share of the episodes that have no record."""
         sweep = self._plan.sweep
         largest = [setting.paddings[-1] for setting in sweep.settings]
@@ -129,10 +128,10 @@ class Cells:
         return PaddedRunners(learner, widths, fits.setting, example, name)
 
     def _store(self, fits: _Fits) -> RowStore:
-        return RowStore(self._records / runtime.digest(fits.key, self._inputs.block_keys).hex())
+        return RowStore(self._records / digest(fits.key, self._inputs.block_keys).hex())
 
     def _record(
-        self, fits: _Fits, runners: Any, supply: Supply, compiler: runtime.Compiler
+        self, fits: _Fits, runners: Any, supply: Supply, compiler: programs.Compiler
     ) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
         count = len(cluster.share(range(self._plan.sweep.count)))
@@ -141,8 +140,8 @@ class Cells:
             self._store(fits) as store,
             tqdm(desc=fits.title, total=count, unit="episode", delay=1, leave=False) as bar,
         ):
-            for page in self._plan.episodes(fits.setting):
-                keys = self._episode_keys(page)
+            pages = self._plan.episodes(fits.setting)
+            for page, keys in host.prefetched((page, self._episode_keys(page)) for page in pages):
                 numbers = len(fits.keys) + np.arange(len(keys))
                 fits.keys += keys
                 own = numbers % cluster.size() == cluster.index()
@@ -192,6 +191,7 @@ class Cells:
                 draw=self._plan.draw,
                 head_settings=method.head_settings,
                 training="; ".join(run.describe() for run in self._plan.runs_behind(extractors)),
+                precision=devices.target().precision,
                 error=fits.error,
             )
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt64
 
-from jfsl import runtime
 from jfsl.data.images import View
 from jfsl.data.stored import choose_blocks
 from jfsl.evaluation.plan import Plan
@@ -16,6 +15,7 @@ from jfsl.features.identity import shorten
 from jfsl.features.network import Network, decoder_version
 from jfsl.features.pixels import Pixels
 from jfsl.learners.supply import Table
+from jfsl.runtime.hashing import digest
 
 _ROWS_PER_READ = 1024
 
@@ -57,7 +57,5 @@ def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inpu
 def pixel_inputs(plan: Plan, keys: Sequence[bytes], name: str, view: View) -> Inputs:
     view = dataclasses.replace(view, resize=None) if plan.dataset.whole else view
     pixels, widths = Pixels(plan.examples, view), {name: 3 * view.size**2}
-    table = Table(
-        len(keys), widths, lambda _, rows: pixels[rows].reshape(len(rows), -1).astype("f4")
-    )
-    return Inputs(table, shorten(keys), (runtime.digest(view, decoder_version()),))
+    table = Table(len(keys), widths, lambda _, rows: pixels[rows].reshape(len(rows), -1))
+    return Inputs(table, shorten(keys), (digest(view, decoder_version()),))

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jfsl import runtime
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.data.variable import Variable
 from jfsl.errors import InputError, unknown
 from jfsl.learners.methods import Method, find_method
 from jfsl.models.runs import Run
+from jfsl.runtime.hashing import digest
 
 MAX_EPISODES = 10_000_000
 SAMPLERS = ("fixed", "meta_dataset")
@@ -92,7 +92,7 @@ class Plan:
     @functools.cached_property
     def draw(self) -> str:
         """Equal for plans whose episodes are the same at each setting, and so can be paired."""
-        return runtime.digest(list(self.dataset.classes), self.dataset.sizes, self.sweep.seed).hex()
+        return digest(list(self.dataset.classes), self.dataset.sizes, self.sweep.seed).hex()
 
     @functools.cached_property
     def used(self) -> Int[np.ndarray, " example"]:

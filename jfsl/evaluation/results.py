@@ -29,6 +29,7 @@ class Result:
             share fits each show the whole time.
         classes, images: The size of the dataset.
         draw: Equal for results whose episodes are the same at equal settings.
+        precision: float32, or the 16-bit type of mixed precision.
     """
 
     dataset: str
@@ -47,6 +48,7 @@ class Result:
     draw: str = ""
     head_settings: str = ""
     training: str = ""  # Describes the training runs among the extractors.
+    precision: str = "float32"
     error: str = ""
     run: str = ""  # Set only where several runs disagree.
 
@@ -73,7 +75,7 @@ class Result:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.cell, self.queries, self.subset, self.draw, self.head_settings
+        return self.cell, self.queries, self.subset, self.draw, self.head_settings, self.precision
 
     @property
     def failure(self) -> str:

@@ -49,7 +49,8 @@ def trained_methods(
         model = frozen(trained.model(recipe, run.backbone(), nnx.Rngs(0)), run.weights)
         source: Any = run.name + f"={run.own_backbone}" * bool(run.own_backbone)
         if trained.input == "maps":
-            source = Extractor(run.name, functools.partial(_flat_maps, model), recipe.view)
+            maps = functools.partial(_flat_maps, model)
+            source = Extractor(run.name, maps, recipe.view, mixed_precision=not run.own_backbone)
         elif trained.input == "pixels":
             source = RawPixels(run.name, model.backbone, recipe.view)
         title = f"{name}+{recipe.loss}" if recipe.loss else name

@@ -1,23 +1,29 @@
 """Embeds the images that the cache lacks, decoding each once for all extractors."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jfsl import cluster, hardware, runtime
 from jfsl.data import examples
 from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage, View
 from jfsl.errors import InputError
-from jfsl.features.identity import identify
-from jfsl.features.network import Network, Program
+from jfsl.features.identity import Outcome, identify
+from jfsl.features.network import Network
+from jfsl.features.program import Outputs, Program
+from jfsl.runtime import cluster, devices, host
+
+_IMAGES_PER_TASK = 8
+Item = TypeVar("Item")
+Pictures = dict[View, np.ndarray]
 
 
 class Extraction(NamedTuple):
@@ -45,7 +51,11 @@ def identify_all(sources: Sequence[ImageSource]) -> list[bytes]:
 
     Here and in `embed_all`, each process of a cluster takes its share.
     """
-    outcomes = identify(cluster.share(sources))
+    return gather_keys(sources, identify(cluster.share(sources)))
+
+
+def gather_keys(sources: Sequence[ImageSource], outcomes: Sequence[Outcome]) -> list[bytes]:
+    """The second half of `identify_all`, given the outcomes of this process's share."""
     _refuse_unreadable(sources, outcomes)
     own = [key.hex() for key in outcomes if isinstance(key, bytes)]
     return [bytes.fromhex(key) for key in cluster.gather_shares(own)]
@@ -89,62 +99,82 @@ def embed(
     ]
     jobs.sort(key=lambda job: job.networks)
     needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0)).tolist()]
-    runtime.prepare()
-    programs = {network.program for network in needed}
-    list(hardware.in_threads(lambda program: program.compiled, programs, hardware.cores()))
+    used = {network.program for network in needed}
+    list(host.in_threads(Program.prepare, used, host.cores()))
 
-    started, failures = time.perf_counter(), {}
+    started = time.perf_counter()
+    failures: dict[bytes, UnreadableImage] = {}
     size = max(network.program.batch_size for network in networks)
-    batches = (jobs[i : i + size] for i in range(0, len(jobs), size))
     with contextlib.ExitStack() as stack:
         for network in needed:
             stack.enter_context(network.store)
         bar = tqdm(desc="Embedding", total=len(jobs), unit="image", delay=1, leave=False)
         stack.enter_context(bar)
-        # Each thread decodes a batch and waits on it, so decoding overlaps the others' compute.
-        run = functools.partial(_embed_batch, networks, size)
-        for batch, failed, outputs in hardware.in_threads(run, batches, hardware.cores()):
-            failures.update(failed)
-            for index, features in outputs.items():
-                rows = [row for row, job in enumerate(batch) if index in job.networks]
-                if not np.isfinite(features[rows]).all():
-                    raise InputError(f"Extractor {networks[index].name} gave NaN or infinity.")
-                networks[index].store.add([batch[row].key for row in rows], features[rows])
-            bar.update(len(batch) + len(failed))
+        batches = _batches(_decoded(networks, jobs, failures), size)
+        # A CPU's small batches each keep a core busy. An accelerator runs one as the next arrives.
+        at_once = host.cores() if devices.on_cpu() else 2
+        run = functools.partial(_embed_batch, networks)
+        for count, outputs in host.in_threads(run, batches, at_once):
+            for network, own_keys, features in outputs:
+                network.store.add(own_keys, features)
+            bar.update(count)
     return Extraction(len(jobs) - len(failures), time.perf_counter() - started, failures)
 
 
+def _decoded(
+    networks: Sequence[Network], jobs: Sequence[_Job], failures: dict[bytes, UnreadableImage]
+) -> Iterator[tuple[_Job, Pictures]]:
+    """Small tasks keep every core busy from the first batch on. Failures are left out and noted."""
+
+    def decode(task: Sequence[_Job]) -> list[tuple[_Job, Pictures]]:
+        done = []
+        for job in task:
+            try:
+                views = {networks[index].view for index in job.networks}
+                done.append((job, _pictures(job, views)))
+            except (UnreadableImage, OSError) as error:
+                failures[job.key] = UnreadableImage(str(error))
+        return done
+
+    readers = host.readers(bool(jobs) and "://" in examples.describe(jobs[0].source, 0))
+    tasks = _batches(jobs, min(len(jobs) // (4 * readers) + 1, _IMAGES_PER_TASK))
+    return itertools.chain.from_iterable(host.in_threads(decode, tasks, readers))
+
+
+def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
 def _embed_batch(
-    networks: Sequence[Network], size: int, jobs: Sequence[_Job]
-) -> tuple[list[_Job], dict[bytes, UnreadableImage], dict[int, np.ndarray]]:
-    indices = sorted({index for job in jobs for index in job.networks})
-    views = {networks[index].view for index in indices}
-    pixels = {view: np.zeros((size, view.size, view.size, 3), np.uint8) for view in views}
-    decoded: list[_Job] = []
-    failed = {}
-    for job in jobs:
-        try:
-            for view, picture in _pictures(job, views).items():
-                pixels[view][len(decoded)] = picture
-            decoded.append(job)
-        except (UnreadableImage, OSError) as error:
-            failed[job.key] = UnreadableImage(str(error))
+    networks: Sequence[Network], batch: Sequence[tuple[_Job, Pictures]]
+) -> tuple[int, list[tuple[Network, list[bytes], np.ndarray]]]:
+    """Starts every program before it waits for any, and sends each view's pixels once."""
 
     @functools.cache
-    def on_device(view: View, start: int, count: int) -> Array:
-        return runtime.scatter(pixels[view][start : start + count])
+    def on_device(view: View, rows: tuple[int, ...], size: int) -> Array:
+        pixels = np.zeros((size, view.size, view.size, 3), np.uint8)
+        np.stack([batch[row][1][view] for row in rows], out=pixels[: len(rows)])
+        return devices.scatter(pixels)
 
     @functools.cache
-    def run(program: Program, view: View) -> list[list[Array]]:
-        starts = range(0, len(jobs), program.batch_size)
-        return [program(on_device(view, start, program.batch_size)) for start in starts]
+    def start(program: Program, view: View, rows: tuple[int, ...]) -> Callable[[], Outputs]:
+        return program.start(rows, functools.partial(on_device, view))
 
-    own = {index: networks[index] for index in indices}
-    parts = {i: [part[n.output] for part in run(n.program, n.view)] for i, n in own.items()}
-    return decoded, failed, {i: np.vstack(each) for i, each in jax.device_get(parts).items()}
+    wanted = collections.defaultdict(list)
+    for row, (job, _) in enumerate(batch):
+        for index in job.networks:
+            wanted[networks[index]].append(row)
+    started = [start(each.program, each.view, tuple(rows)) for each, rows in wanted.items()]
+    outputs = []
+    for (network, rows), finish in zip(wanted.items(), started, strict=True):
+        if not np.isfinite(features := finish()[network.output]).all():
+            raise InputError(f"Extractor {network.name} gave NaN or infinity.")
+        outputs.append((network, [batch[row][0].key for row in rows], features))
+    return len(batch), outputs
 
 
-def _pictures(job: _Job, views: set[View]) -> dict[View, np.ndarray]:
+def _pictures(job: _Job, views: set[View]) -> Pictures:
     content = examples.load(job.source)
     if not examples.in_memory(job.source) and examples.content_key(job.source, content) != job.key:
         raise UnreadableImage("the file changed during the run")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,11 @@ import numpy as np
 from jaxtyping import UInt64
 from tqdm.auto import tqdm
 
-from jfsl import hardware
 from jfsl.data import examples, images
 from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage
 from jfsl.errors import some
+from jfsl.runtime import host
 from jfsl.storage import cache_dir
 
 _FILES_PER_TRANSACTION = 512
@@ -56,10 +57,11 @@ def _identify_page(sources: Sequence[ImageSource], memory: sqlite3.Connection) -
         versions.append((os.fsencode(place), stamp))
     keys = [(memory.execute(query, version).fetchone() or [None])[0] for version in versions]
     new = [index for index, key in enumerate(keys) if key is None]
-    readers = hardware.readers(b"://" in versions[0][0])
-    for index, key in zip(
-        new, hardware.in_threads(lambda i: _read(sources[i]), new, readers), strict=True
-    ):
+    readers = host.readers(b"://" in versions[0][0])
+    # Handing a thread one small file would take as long as reading it.
+    tasks = [new[start::readers] for start in range(readers)]
+    outcomes = host.in_threads(lambda task: [_read(sources[i]) for i in task], tasks, readers)
+    for index, key in zip(itertools.chain(*tasks), itertools.chain(*outcomes), strict=True):
         keys[index] = key
     learned = [
         (*versions[i], keys[i]) for i in new if versions[i][1] and isinstance(keys[i], bytes)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from jfsl import hardware
 from jfsl.data import examples
 from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage, View
 from jfsl.errors import InputError
+from jfsl.runtime import host
 
 
 class Pixels:
@@ -18,7 +18,7 @@ class Pixels:
 
     def __init__(self, sources: Sequence[ImageSource], view: View) -> None:
         self._sources, self._view = sources, view
-        self.in_memory = len(sources) * 3 * view.size**2 < hardware.host_memory() // 8
+        self.in_memory = len(sources) * 3 * view.size**2 < host.free_memory() // 8
         count = len(sources) if self.in_memory else 0
         self._kept = np.zeros((count, view.size, view.size, 3), np.uint8)
         self._known = np.zeros(count, bool)
@@ -38,7 +38,7 @@ class Pixels:
             return [self._decode(row) for row in part.tolist()]
 
         parts = np.array_split(rows, -(-len(rows) // 32))
-        return np.vstack(list(hardware.in_threads(decode, parts, hardware.cores())))
+        return np.vstack(list(host.in_threads(decode, parts, host.cores())))
 
     def _decode(self, row: int) -> np.ndarray:
         source = self._sources[row]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jfsl.learners import head
 from jfsl.learners.base import Labels, Learner, Mask
 from jfsl.learners.settings import HeadParams
+from jfsl.runtime.products import tensor_cores
 
 _UNITS_AT_ONCE = 4096  # On the whole library, this many hidden units take 2 GB.
 
@@ -52,6 +53,7 @@ def fit(grid: Grid, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mas
     return jax.vmap(stops)(*jnp.array(grid.rates_and_penalties, jnp.float32).T)
 
 
+@tensor_cores()
 def score(grid: Grid, stops: list[Any], queries: Array) -> Float[Array, "setting query way"]:
     return jnp.concatenate([jax.vmap(lambda one: one(queries))(heads) for heads in stops])
 

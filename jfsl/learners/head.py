@@ -4,16 +4,20 @@ The loss is the support set's mean cross-entropy plus γ·(‖W₁‖ + ‖W₂�
 are not squared. With no hidden units the head is x·W + b, and the penalty γ·‖W‖.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
-from jfsl.learners.fused_adam import FusedAdam, Tiling, choose_tiling
 from jfsl.learners.settings import HeadParams, head_params
+from jfsl.runtime import devices, first_use
+from jfsl.runtime.fused_adam import Factors, FusedAdam, MixedAdam, TiledAdam
+from jfsl.runtime.products import tensor_cores
 
 
 class Head(NamedTuple):
@@ -61,6 +65,7 @@ def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> AnyHea
     return Head(w1 / dim**0.5, b1 / dim**0.5, output[:-1], output[-1])
 
 
+@tensor_cores()
 def descend(
     params: HeadParams, head: AnyHead, moments: Any, support: Array, labels: Labels, mask: Mask
 ) -> tuple[tuple[AnyHead, Any], Float[Array, " step"]]:
@@ -87,11 +92,12 @@ def train(
     return head, losses
 
 
+@tensor_cores()
 def train_fused(
-    params: HeadParams, head: Head, support: Array, labels: Labels, mask: Mask, tiling: Tiling
+    params: HeadParams, head: Head, support: Array, labels: Labels, mask: Mask, fused: FusedAdam
 ) -> Head:
     """The same steps, with less traffic to memory."""
-    kernel, adam = FusedAdam(support, params.hidden, tiling), optax.adam(params.lr)
+    adam = optax.adam(params.lr)
 
     def loss(outputs: Array, rest: Head) -> Array:
         penalty = params.gamma * jnp.linalg.norm(rest.w2)
@@ -101,24 +107,48 @@ def train_fused(
         layer, rest, moments = carry
         slope, gradient = jax.grad(loss, (0, 1))(layer.outputs, rest)
         updates, moments = adam.update(gradient, moments)
-        layer = kernel.step(layer, slope, params.gamma, params.lr, number + 1)
+        factors = Factors.of(layer, params.gamma, params.lr, number + 1)
+        layer = fused.step(inputs, layer, slope, factors)
         return layer, optax.apply_updates(rest, updates), moments
 
-    rest = head._replace(w1=jnp.zeros(0))
-    start = kernel.start(head.w1), rest, adam.init(rest)
+    inputs, rest = fused.inputs(support), head._replace(w1=jnp.zeros(0))
+    start = fused.start(inputs, head.w1), rest, adam.init(rest)
     layer, rest, _ = jax.lax.fori_loop(0, params.steps, step, start)
-    return rest._replace(w1=kernel.weights(layer))
+    return rest._replace(w1=fused.weights(layer)[: support.shape[1]])
 
 
 def fit(
     params: HeadParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> AnyHead:
     head = initial_head(key, support.shape[1], params.hidden, mask)
-    if isinstance(head, Head) and (tiling := choose_tiling(len(support), head.w1.size)):
-        return train_fused(params, head, support, labels, mask, tiling)
+    if isinstance(head, Head) and (fused := _fused_adam(params, *support.shape)):
+        return train_fused(params, head, support, labels, mask, fused)
     return train(params, head, support, labels, mask)[0]
 
 
+def _fused_adam(params: HeadParams, images: int, dim: int) -> FusedAdam | None:
+    precision = devices.target().precision
+    if precision == "float32":
+        # The plain loop is as fast if the weights fit the cache, or each takes much arithmetic.
+        pays = devices.on_cpu() and images <= 128 and dim * params.hidden > 2**22
+        return TiledAdam() if pays else None
+    # Weights start below 1/√dim, so such a step spans ten or more of float16's own.
+    resolved = precision == "float16" and params.lr * dim**0.5 >= 0.01
+    fused = MixedAdam(precision, "float16" if resolved else "float32")
+    features = np.random.default_rng(0).random((2, 16, 512), np.float32)
+    fast, twin = (first_use.run(functools.partial(_probe, own), *features) for own in (fused, None))
+    return fused if first_use.passes("the exact head's Adam", fast, twin, 0.05, fused) else None
+
+
+def _probe(fused: FusedAdam | None, support: Array, queries: Array) -> Scores:
+    """A small fit, for the check at first use."""
+    params, mask = HeadParams(20, 64, 1e-3, 0.1), Mask(jnp.ones(16, bool), jnp.ones(8, bool))
+    head: Any = initial_head(jax.random.key(0), support.shape[1], params.hidden, mask)
+    episode = params, head, support, jnp.arange(16) % 8, mask
+    return (train_fused(*episode, fused) if fused else train(*episode)[0])(queries)
+
+
+@tensor_cores()
 def score(params: HeadParams, head: AnyHead, queries: Float[Array, "query dim"]) -> Scores:
     return head(queries)
 

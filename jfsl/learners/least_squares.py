@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jfsl import hardware
 from jfsl.learners.base import Labels, Mask, one_hot
+from jfsl.runtime import devices
+from jfsl.runtime.products import materialised
 
 LeftOut = Float[Array, "support way"]
 
@@ -75,8 +76,8 @@ def _absolute(penalty: Array, variance: Array) -> Array:
 def positive_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     # It is symmetric, and its transpose already lies by columns, as LAPACK wants.
     factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    half = _triangular_inverse(factor, halvings=2 * hardware.on_cpu())
-    return jax.lax.optimization_barrier(half.T) @ half  # XLA is slow on a transposed left side.
+    half = _triangular_inverse(factor, halvings=2 * devices.on_cpu())
+    return materialised(half.T) @ half
 
 
 def _triangular_inverse(lower: Float[Array, "n n"], halvings: int) -> Float[Array, "n n"]:

@@ -17,6 +17,7 @@ from jfsl.learners.base import (
     inverse_root,
     l2_normalise,
 )
+from jfsl.runtime.products import materialised, tensor_cores
 
 Prototypes = Float[Array, "way dim"]
 
@@ -30,6 +31,7 @@ def fit_means(params: Any, key: PRNGKeyArray, support: Array, labels: Labels, ma
     return class_means(support, labels, mask)
 
 
+@tensor_cores()
 def score_distances(params: Any, means: Prototypes, queries: Float[Array, "query dim"]) -> Scores:
     """Minus the squared distances, but for a term that is the same for all classes."""
     return 2 * queries @ means.T - jnp.sum(means**2, axis=1)
@@ -48,6 +50,7 @@ def _score_on_products(params: Any, state: Any, products: Float[Array, "query su
     return 2 * (averaging @ products.T).T - squared_norms
 
 
+@tensor_cores()
 def finetune(
     params: FinetuneParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> Prototypes:
@@ -55,7 +58,7 @@ def finetune(
     adam, directions = optax.adam(params.lr), l2_normalise(support)
 
     # Each of a step's two products is fastest with its own layout of the support set.
-    columns = jax.lax.optimization_barrier(directions.T)
+    columns = materialised(directions.T)
 
     def loss(products: Array, prototypes: Prototypes) -> Array:
         return cross_entropy(_cosines(products, prototypes), labels, mask)
@@ -69,6 +72,7 @@ def finetune(
     return jax.lax.fori_loop(0, params.steps, step, (start, adam.init(start)))[0]
 
 
+@tensor_cores()
 def score_cosines(params: Any, prototypes: Prototypes, queries: Array) -> Scores:
     return _cosines(prototypes @ l2_normalise(queries).T, prototypes)
 

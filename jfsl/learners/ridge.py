@@ -27,6 +27,7 @@ from jfsl.learners.base import (
     one_hot,
 )
 from jfsl.learners.least_squares import Problem, positive_inverse, solve, solve_dual
+from jfsl.runtime.products import materialised, tensor_cores
 
 # Weights and penalty are tuned on at most this many images, a few from each class.
 _TUNING_IMAGES, _TUNING_SHOTS = 600, 10
@@ -80,8 +81,9 @@ def fit(
     if len(labels) <= _TUNING_IMAGES:  # The subset is everything, so its products serve again.
         kernel = mix(weights, grams)
         coefficients, left_out = solve_dual(kernel, problem, penalty)
-        columns = jax.lax.optimization_barrier(coefficients.T)
-        parts = [weight**0.5 * columns @ x for x, weight in zip(subset, weights, strict=True)]
+        columns = materialised(coefficients.T)
+        with tensor_cores():
+            parts = [weight**0.5 * columns @ x for x, weight in zip(subset, weights, strict=True)]
         solution, fitted = jnp.hstack(parts).T, kernel @ coefficients
     else:
         centred = problem.centre(jnp.hstack(support)) * scales
@@ -97,6 +99,7 @@ def fit(
     return Linear(solution, -means @ solution, shares / shares.sum())
 
 
+@tensor_cores()
 def score(params: RidgeParams, state: Linear, queries: Blocks) -> Scores:
     parts = jnp.split(
         state.weights, np.cumsum([block.shape[1] for block in queries[:-1]], dtype=int)

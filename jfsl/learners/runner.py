@@ -1,5 +1,6 @@
 """Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the devices."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jfsl import hardware, runtime
 from jfsl.data.episodes import Episodes
 from jfsl.learners.base import Learner, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.supply import Supply, from_blocks, unpack
 from jfsl.memo import remembered
+from jfsl.runtime import devices, host, programs
+from jfsl.runtime.hashing import digest
 
 MAX_CHUNK = 1024
 # A CPU batches small episodes while they stay in its cache. It takes larger ones in turn, where a
 # chunk only spreads the cost of a call, and a batch axis would cost copies of every matrix.
 _SMALL_EPISODE_BYTES, _BATCHED_BYTES, _IN_TURN_BYTES = 2**20, 8 * 2**20, 32 * 2**20
+# Passes over this much take milliseconds, beside which launching their kernels costs nothing.
+_ACCELERATOR_BYTES = 8 * 2**30
 # While it is fitted, a state has a gradient, two moments and some scratch space beside it.
 _STATE_COPIES = 6
 
@@ -43,13 +47,13 @@ class Runner:
     ) -> None:
         self._learner, self._widths = learner, widths
         self._params = learner.params(Task(ways, tuple(widths)))
-        self.weights = runtime.replicate(learner.weights)
+        self.weights = devices.replicate(learner.weights)
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
         causes = (name, self._params, widths, [field.shape for field in episode])
-        facts = remembered(lambda: self._trace(episode), *causes, runtime.settings())
+        facts = remembered(lambda: self._trace(episode), *causes, programs.settings())
         self.key, self._in_turn, self._bytes = bytes.fromhex(facts[0]), facts[1], facts[2]
-        self._solve_all = runtime.spread(self._solve, shared=1)
+        self.solve_chunk = devices.spread(self._solve, shared=1)
 
     def _trace(self, episode: Episodes) -> tuple[str, bool, int]:
         learner, shape = self._learner, jax.ShapeDtypeStruct
@@ -65,61 +69,62 @@ class Runner:
             )
 
         # The program itself identifies the learner, so any edit that matters changes the key.
-        lowered = runtime.lower(
+        lowered = programs.lower(
             from_features, blocks, episode, jax.eval_shape(lambda: learner.weights)
         )
+        held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
         # Two at once can take every thread and hang, so such learners take episodes in turn.
-        in_turn = "@lapack_" in lowered.as_text()
-        held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
-        in_turn |= hardware.on_cpu() and held > _SMALL_EPISODE_BYTES
-        return runtime.digest(lowered, *jax.tree.leaves(learner.weights)).hex(), in_turn, int(held)
+        unbatched = held > _SMALL_EPISODE_BYTES or "@lapack_" in lowered.as_text()
+        key = digest(lowered, *jax.tree.leaves(learner.weights))
+        return key.hex(), devices.on_cpu() and unbatched, int(held)
 
     def outcomes(
-        self, episodes: Episodes, supply: Supply, compiler: runtime.Compiler, most: int
+        self, episodes: Episodes, supply: Supply, compiler: programs.Compiler, most: int
     ) -> Iterator[Float[np.ndarray, "episode column"]]:
         """Yields the episodes' rows in order, about `most` or fewer at a time."""
-        devices = jax.local_device_count()
-        size, workers = self._layout(supply, most // devices)
+        parts, budget = jax.local_device_count(), devices.memory_budget()
+        size, workers = self.layout(supply, -(-most // parts), budget)
         done, count = 0, len(episodes.seeds)
         if count:
             supply.load()
 
         def run(start: int) -> np.ndarray:
             # The last chunk repeats an episode, so that one program serves all of them.
-            chunk = episodes.take(np.arange(start, start + size * devices).clip(max=count - 1))
-            inputs = supply(chunk.support, chunk.queries)
-            return np.asarray(compiler(self._solve_all, self.weights, inputs, chunk))[
-                : count - start
-            ]
+            chunk = episodes.take(np.arange(start, start + size * parts).clip(max=count - 1))
+            arguments = self.weights, supply(chunk.support, chunk.queries), chunk
+            program = compiler.compiled(self.solve_chunk, *arguments)
+            if size > 1:  # Only the compiler knows what the activations take.
+                programs.check_fits(program, budget // workers)
+            return np.asarray(program(*arguments))[: count - start]
 
         while done < count:
             try:
-                with hardware.single_threaded_blas():
-                    starts = range(done, count, size * devices)
-                    for rows in hardware.in_threads(run, starts, workers):
+                with host.single_threaded_blas():
+                    for rows in host.in_threads(run, range(done, count, size * parts), workers):
                         done += len(rows)
                         yield rows
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                if not hardware.is_out_of_memory(error) or size == workers == 1:
+                if not devices.is_out_of_memory(error) or size == workers == 1:
                     raise
-                size, workers = max(size // 2, 1), 1
+                size, workers = programs.smaller_batch(size, error), workers if size > 1 else 1
 
-    def _layout(self, supply: Supply, most: int) -> tuple[int, int]:
+    def layout(self, supply: Supply, most: int, budget: int) -> tuple[int, int]:
         """How many episodes a chunk holds on each device, and how many chunks run at once."""
         each = self._bytes + supply.bytes_per_episode(self._images)
-        fitting = max(hardware.memory_budget() // each, 1)
-        if hardware.on_cpu():
+        fitting, most = max(budget // each, 1), max(most, 1)
+        if devices.on_cpu():
             # Each chunk keeps about one core busy.
             room = _IN_TURN_BYTES if self._in_turn else _BATCHED_BYTES
-            workers = min(max(hardware.cores() // jax.local_device_count(), 1), fitting)
-            size = min(room // each, fitting // workers, most // workers)
-        else:
-            # The host prepares one chunk while the devices run another.
-            workers = min(2, fitting)
-            size = min(fitting // workers, most)
-        # Powers of two let other runs reuse the compiled program.
-        return 1 << (min(max(size, 1), MAX_CHUNK).bit_length() - 1), workers
+            workers = min(max(host.cores() // jax.local_device_count(), 1), fitting)
+            size = min(room // each, fitting // workers, most // workers, MAX_CHUNK)
+            # Powers of two let other runs reuse the compiled program.
+            return 1 << (max(size, 1).bit_length() - 1), workers
+        # The host prepares one chunk while the devices run another.
+        workers = min(2, fitting)
+        largest = max(min(_ACCELERATOR_BYTES // each, fitting // workers, MAX_CHUNK), 1)
+        # Equal chunks leave the last one next to no repeats.
+        return math.ceil(most / math.ceil(most / largest)), workers
 
     def _solve(self, weights: Any, *chunk: Any) -> Array:
         def outcome(inputs: tuple[Any, Episodes]) -> Array:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Num
 
-from jfsl import hardware, runtime
 from jfsl.learners.base import Blocks, Learner
+from jfsl.runtime import devices, programs
 
 Rows = Int[Array, " image"]
 # Fetching one feature from memory takes about as long as this many multiply-adds.
@@ -22,7 +22,7 @@ class Table(NamedTuple):
 
     rows: int
     widths: Mapping[str, int]
-    read: Callable[[str, Int[np.ndarray, " row"]], Float[np.ndarray, "row dim"]]
+    read: Callable[[str, Int[np.ndarray, " row"]], Num[np.ndarray, "row dim"]]  # Pixels are uint8.
 
 
 def direct_cost(episodes: int, support: int, queries: int) -> int:
@@ -68,25 +68,25 @@ def _take(array: Array, index: Any) -> Array:
 def grams_pay(learner: Learner, table: Table, cost: int) -> bool:
     grams = 1 if learner.input == "products" else len(table.widths)
     # Summing the blocks' products needs room for one more matrix.
-    fit = 4 * (grams + 1) * table.rows**2 < hardware.memory_budget()
+    fit = 4 * (grams + 1) * table.rows**2 < devices.memory_budget()
     return learner.takes_products and table.rows**2 < cost and fit
 
 
 class Supply:
     """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk."""
 
-    def __init__(self, learner: Learner, table: Table, cost: int, compiler: runtime.Compiler):
+    def __init__(self, learner: Learner, table: Table, cost: int, compiler: programs.Compiler):
         self._learner, self._table, self._compiler = learner, table, compiler
         self._use_grams = grams_pay(learner, table, cost)
-        fits = 4 * table.rows * sum(table.widths.values()) < hardware.memory_budget()
+        fits = 4 * table.rows * sum(table.widths.values()) < devices.memory_budget()
         self._resident = self._use_grams or fits
         self._held: Blocks = ()
         if self._resident:
             route = _from_grams if self._use_grams else from_blocks
             batched = jax.vmap(functools.partial(route, learner), in_axes=(None, 0, 0))
-            self._gather = runtime.spread(batched, shared=1)
+            self._gather = devices.spread(batched, shared=1)
         else:
-            self._gather = runtime.spread(jax.vmap(functools.partial(_from_rows, learner)))
+            self._gather = devices.spread(jax.vmap(functools.partial(_from_rows, learner)))
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
@@ -101,7 +101,7 @@ class Supply:
             held = (self._compiler(_gram, block) for block in held)
             if self._learner.input == "products":
                 held = [functools.reduce(self._add, held)]
-        self._held = jax.block_until_ready(runtime.replicate(tuple(held)))
+        self._held = _settled(devices.replicate(tuple(held)))
 
     def unload(self) -> None:
         self._held = ()
@@ -120,10 +120,15 @@ class Supply:
 
     def _read_whole(self, name: str) -> Array:
         block = self._table.read(name, np.arange(self._table.rows))
-        return self._compiler(self._learner.transform, block).block_until_ready()
+        return _settled(self._compiler(self._learner.transform, block))
 
     def _add(self, total: Array, gram: Array) -> Array:
-        return self._compiler(jnp.add, total, gram).block_until_ready()
+        return _settled(self._compiler(jnp.add, total, gram))
+
+
+def _settled(arrays: Any) -> Any:
+    """Reading ahead of a CPU would only fill the memory that the two share."""
+    return jax.block_until_ready(arrays) if devices.on_cpu() else arrays
 
 
 def _gram(block: Array) -> Array:

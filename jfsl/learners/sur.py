@@ -20,6 +20,7 @@ from jfsl.learners.base import (
     l2_normalise,
     mix,
 )
+from jfsl.runtime.products import tensor_cores
 
 
 class SurParams(NamedTuple):
@@ -67,6 +68,7 @@ def fit(
     return Centroids(centroids, _select(params, _Geometry.of(support, centroids), labels, mask))
 
 
+@tensor_cores()
 def score(params: SurParams, state: Centroids, queries: Blocks) -> Scores:
     return params.scale * _Geometry.of(queries, state.blocks).cosines(state.selection)
 

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import max_pool
-from jfsl.models.layers import Conv, Features, Maps, relu
+from jfsl.models.layers import Conv, Features, Maps, global_average, relu
+from jfsl.runtime.convolution import max_pool
 
 GROUPS = 32
 
@@ -80,7 +80,7 @@ class BiT(nnx.Module):
         self.activation = Activation(weights, "norm", channels)
 
     def __call__(self, x: Maps) -> Features:
-        return [*self.intermediates(x)][-1].mean((1, 2))
+        return global_average([*self.intermediates(x)][-1])
 
     def intermediates(self, x: Maps) -> Iterator[Maps]:
         x = max_pool(self.stem(x))

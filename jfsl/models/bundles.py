@@ -21,6 +21,7 @@ class Loaded(NamedTuple):
     embed: Callable[[Array], list[Features]]
     view: View
     weights_ids: list[str]  # One for all blocks, or one each. They may be empty.
+    mixed_precision: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Bundle:
         if self.layered and not hasattr(extractor.network, "intermediates"):
             raise InputError(f"{extractor.name} has no method `intermediates`, and so no layers.")
         embed = extractor.layers if self.layered else lambda pixels: [extractor(pixels)]
-        return Loaded(embed, extractor.view, [extractor.weights_id])
+        return Loaded(embed, extractor.view, [extractor.weights_id], extractor.mixed_precision)
 
 
 def bundle(choices: Sequence[Any]) -> list[tuple[Bundle, int]]:
@@ -79,4 +80,4 @@ def _family(members: Sequence[runs.Run]) -> Loaded:
 
         return list(jax.vmap(domain, axis_size=len(members))(stacked))
 
-    return Loaded(embed, first.view, [run.weights_id for run in members])
+    return Loaded(embed, first.view, [run.weights_id for run in members], first.mixed_precision)

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from jfsl import runtime, storage
+from jfsl import storage
 from jfsl.errors import InputError, some
 from jfsl.models.torch_files import read_state_dict
+from jfsl.runtime.hashing import digest
 
 # Classification heads, and what only training reads.
 _NOT_NEEDED = re.compile(
@@ -37,7 +38,7 @@ class Checkpoint:
         tensor = self._tensors[name].astype(np.float32, copy=False)
         if tensor.shape != shape:
             raise InputError(f"'{name}' in {self._origin} has shape {tensor.shape}, not {shape}.")
-        self._taken[name] = runtime.digest(tensor)
+        self._taken[name] = digest(tensor)
         return tensor
 
     def close(self) -> str:
@@ -45,7 +46,7 @@ class Checkpoint:
         left = [n for n in self._tensors if n not in self._taken and not _NOT_NEEDED.fullmatch(n)]
         if left:
             raise InputError(f"{self._origin} is for another network: it also holds {some(left)}.")
-        return runtime.digest(sorted(self._taken.items())).hex()
+        return digest(sorted(self._taken.items())).hex()
 
 
 def _current_name(name: str) -> str:

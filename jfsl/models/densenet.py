@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import max_pool
-from jfsl.models.layers import BatchNorm, Features, Maps, conv, relu
+from jfsl.models.layers import BatchNorm, Features, Maps, conv, global_average, relu
+from jfsl.runtime.convolution import max_pool
 
 
 class DenseLayer(nnx.Module):
@@ -54,7 +54,7 @@ class DenseNet(nnx.Module):
         self.norm = BatchNorm(weights, "features.norm5", channels)
 
     def __call__(self, x: Maps) -> Features:
-        return [*self.intermediates(x)][-1].mean((1, 2))
+        return global_average([*self.intermediates(x)][-1])
 
     def intermediates(self, x: Maps) -> Iterator[Maps]:
         """Each dense block's maps, after the BatchNorm that follows it."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.layers import Features, Maps
+from jfsl.runtime.products import Heads, attention
 
 PATCH, HEAD_WIDTH = 14, 64
 TRAINED_GRID, GRID = 37, 16  # Patches a side, at 518 and at 224 pixels.
@@ -28,7 +29,8 @@ class Dense(nnx.Module):
         self.bias = weights.take(f"{name}.bias", outputs) * scale
 
     def __call__(self, x: Tokens) -> Tokens:
-        return (x.reshape(-1, x.shape[-1]) @ self.kernel + self.bias).reshape(*x.shape[:-1], -1)
+        rows = x.reshape(-1, x.shape[-1]).astype(self.kernel.dtype)
+        return (rows @ self.kernel + self.bias).reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(nnx.Module):
@@ -56,14 +58,14 @@ class Block(nnx.Module):
     def __call__(self, x: Tokens, kept: int | None) -> Tokens:
         """Returns only the first `kept` tokens, or all of them."""
 
-        def heads(tokens: Tokens) -> Float[Array, "batch head token 64"]:
-            return tokens.reshape(*tokens.shape[:2], -1, HEAD_WIDTH).swapaxes(1, 2)
+        def heads(tokens: Tokens) -> Heads:
+            return tokens.reshape(*tokens.shape[:2], -1, HEAD_WIDTH)
 
+        # The residual stream and its norms stay in float32, whatever the layers multiply in.
         normed, x = self.norm1(x), x[:, :kept]
-        query = heads(self.query(normed[:, :kept])) * HEAD_WIDTH**-0.5
-        attention = jax.nn.softmax(query @ heads(self.key(normed)).mT)
-        x = x + self.merge((attention @ heads(self.value(normed))).swapaxes(1, 2).reshape(x.shape))
-        hidden = self.widen(self.norm2(x))
+        parts = self.query(normed[:, :kept]), self.key(normed), self.value(normed)
+        x = x + self.merge(attention(*map(heads, parts)).reshape(x.shape))
+        hidden = self.widen(self.norm2(x)).astype(jnp.float32)
         return x + self.narrow(hidden * (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2)
 
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import Maps, convolve
 from jfsl.models.learned_layers import ConvNorm, Source
 from jfsl.models.resnet import stages
+from jfsl.runtime.convolution import Maps, convolve
 
 
 class Film(nnx.Module):

@@ -2,24 +2,26 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, UInt8
 
-from jfsl import hardware
 from jfsl.data.images import View
 from jfsl.errors import InputError
 from jfsl.models.bit import BiT
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.densenet import DenseNet
-from jfsl.models.dinov2 import DINOv2
-from jfsl.models.layers import Features, Maps
+from jfsl.models.dinov2 import Dense, DINOv2
+from jfsl.models.layers import Conv, Features, Maps, global_average
 from jfsl.models.resnet import ResNet
+from jfsl.runtime import devices
+from jfsl.runtime.products import tensor_cores
 
 ILSVRC = "ILSVRC-2012"
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -43,6 +45,7 @@ class Extractor:
         view: How an image is resized and cropped.
         mean, std: The normalisation of each channel, on a scale from 0 to 1.
         weights_id: Identifies ported weights on any machine. Leave it empty for your own network.
+        mixed_precision: Whether, in mixed precision, it gets 16-bit images and tensor cores.
     """
 
     name: str
@@ -51,33 +54,34 @@ class Extractor:
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
     weights_id: str = ""
+    mixed_precision: bool = False
 
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
-        return _pooled(self.network(normalise(pixels, self.mean, self.std)), len(pixels))
+        return self._embed(lambda images: [self.network(images)], pixels)[0]
 
     def layers(self, pixels: UInt8[Array, "batch size size 3"]) -> list[Features]:
-        network: Any = self.network
-        outputs = network.intermediates(normalise(pixels, self.mean, self.std))
-        return [_pooled(output, len(pixels)) for output in outputs]
+        return self._embed(self.network.intermediates, pixels)  # type: ignore[attr-defined]
+
+    def _embed(self, outputs: Callable[[Maps], Iterable[Array]], pixels: Array) -> list[Features]:
+        precision = devices.target().precision if self.mixed_precision else "float32"
+        with devices.targeting(precision=precision), tensor_cores():
+            images = normalise(pixels, self.mean, self.std).astype(precision)
+            return [_pooled(output, len(pixels)) for output in outputs(images)]
 
 
 def _pooled(output: Array, count: int) -> Features:
     if output.ndim not in (2, 4) or len(output) != count:
         raise ValueError(f"{count} images gave shape {output.shape}, not a vector each")
-    return (output.mean((1, 2)) if output.ndim == 4 else output).astype(np.float32)
+    return global_average(output) if output.ndim == 4 else output.astype(np.float32)
 
 
-class HalfPrecision(nnx.Module):
-    """float16 keeps three more bits than bfloat16, and these networks stay well in its range."""
-
-    def __init__(self, network: Any) -> None:
-        self.network = jax.tree.map(lambda weight: weight.astype(np.float16), network)
-
-    def __call__(self, x: Maps) -> Features:
-        return self.network(x.astype(np.float16))
-
-    def intermediates(self, x: Maps) -> Iterator[Maps]:
-        return self.network.intermediates(x.astype(np.float16))
+def _narrow_kernels(network: nnx.Module, dtype: str) -> None:
+    """Each layer multiplies in its kernel's type. Normalisations stay in float32."""
+    for _, layer in nnx.iter_modules(network):
+        if isinstance(layer, Conv | Dense):
+            layer.kernel, layer.bias = jax.tree.map(
+                lambda weights: weights.astype(jnp.dtype(dtype)), (layer.kernel, layer.bias)
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +91,13 @@ class Pretrained:
     trained_on: str = ILSVRC
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
+    sixteen_bits: bool = True  # If not, mixed precision means TF32.
 
     def load(self, name: str, tensors: Checkpoint) -> Extractor:
         network = self.build(tensors)
-        if name in LIBRARY and hardware.mixed_precision():
-            network = HalfPrecision(network)
-        return Extractor(name, network, View(), self.mean, self.std, tensors.close())
+        if self.sixteen_bits and devices.mixed_precision():
+            _narrow_kernels(network, devices.target().precision)
+        return Extractor(name, network, View(), self.mean, self.std, tensors.close(), True)
 
 
 _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
@@ -111,7 +116,9 @@ LIBRARY = tuple(_LIBRARY)
 
 def _bit(size: str, depths: Sequence[int], width: int) -> Pretrained:
     build = partial(BiT, depths=depths, width=width)
-    return Pretrained(build, f"timm/resnetv2_{size}_bit.goog_in21k", "ImageNet-21k", HALF, HALF)
+    repository = f"timm/resnetv2_{size}_bit.goog_in21k"
+    # Nothing normalises its residual sums, which may thus leave float16's range.
+    return Pretrained(build, repository, "ImageNet-21k", HALF, HALF, sixteen_bits=False)
 
 
 def _dinov2(size: str, depth: int, dim: int) -> Pretrained:

@@ -8,10 +8,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jfsl import hardware
-from jfsl.models import winograd
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import Maps, plain_convolution
+from jfsl.runtime import devices, winograd
+from jfsl.runtime.convolution import Maps, plain_convolution
 
 Features = Float[Array, "batch dim"]
 
@@ -25,13 +24,13 @@ class Conv(nnx.Module):
         self.size, self.stride = kernel.shape[-1], stride
         # The widest layers see maps too small to repay a kernel of four times the size.
         suits = (self.size, stride) == (3, 1) and len(kernel) < 512
-        self.winograd = suits and hardware.on_cpu() and not hardware.mixed_precision()
+        self.winograd = suits and devices.on_cpu() and not devices.mixed_precision()
         kernel = np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
         self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
         self.bias = nnx.data(bias)
 
     def __call__(self, x: Maps) -> Maps:
-        x = _convolve(x, self.kernel, self.stride, self.winograd)
+        x = _convolve(x.astype(self.kernel.dtype), self.kernel, self.stride, self.winograd)
         return x if self.bias is None else x + self.bias
 
 
@@ -53,7 +52,7 @@ class BatchNorm(nnx.Module):
         self.shift = bias - mean * self.scale
 
     def __call__(self, x: Maps) -> Maps:
-        return x * self.scale + self.shift
+        return (x * self.scale + self.shift).astype(x.dtype)
 
 
 def conv(
@@ -72,6 +71,10 @@ def conv(
         return Conv(kernel, None, stride)
     following = BatchNorm(weights, norm, outputs)
     return Conv(kernel * following.scale[:, None, None, None], following.shift, stride)
+
+
+def global_average(x: Maps) -> Features:
+    return x.astype(jnp.float32).mean((1, 2))
 
 
 def relu(x: Array) -> Array:

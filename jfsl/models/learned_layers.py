@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.convolution import Maps, convolve, max_pool
+from jfsl.runtime.convolution import Maps, convolve, max_pool
 
 Source = nnx.Rngs | Checkpoint
 

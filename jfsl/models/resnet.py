@@ -6,8 +6,8 @@ from typing import Any
 
 from flax import nnx
 
-from jfsl.models.convolution import max_pool
-from jfsl.models.layers import Features, Maps, conv, relu
+from jfsl.models.layers import Features, Maps, conv, global_average, relu
+from jfsl.runtime.convolution import max_pool
 
 
 class Block(nnx.Module):
@@ -67,7 +67,7 @@ class ResNet(nnx.Module):
         self.blocks = stages(conv, depths, 64, bottleneck)
 
     def __call__(self, x: Maps) -> Features:
-        return [*self.intermediates(x)][-1].mean((1, 2))
+        return global_average([*self.intermediates(x)][-1])
 
     def intermediates(self, x: Maps) -> Iterator[Maps]:
         x = max_pool(relu(self.stem(x)))

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jfsl.models.convolution import Maps, max_pool
 from jfsl.models.learned_layers import ConvNorm
+from jfsl.runtime.convolution import Maps, max_pool
 
 
 class ResNet12(nnx.Module):

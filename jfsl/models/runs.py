@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jfsl import plugins, runtime, storage
+from jfsl import plugins, storage
 from jfsl.data.images import View
 from jfsl.errors import InputError, some, unknown
 from jfsl.formats import Format
 from jfsl.models.extractors import IMAGENET_MEAN, IMAGENET_STD, Extractor
 from jfsl.models.state import Weights, under, weights_of, with_weights
 from jfsl.models.trainable import BACKBONES, Ensemble
+from jfsl.runtime.hashing import digest
 
 FILE = "run.safetensors"
 FORMAT = Format("run", 2)  # Format 1 lacks a recipe's last four fields.
@@ -77,13 +78,13 @@ class Run:
 
     @property
     def weights_id(self) -> str:
-        return runtime.digest(*(w for _, w in sorted(self.backbone_weights.items()))).hex()
+        return digest(*(w for _, w in sorted(self.backbone_weights.items()))).hex()
 
     @property
     def kernels_id(self) -> str:
         """The same for a network and all FiLM runs on it."""
         kernels = (w for _, w in sorted(self.backbone_weights.items()) if w.ndim == 4)
-        return runtime.digest(self.recipe.view, *kernels).hex()
+        return digest(self.recipe.view, *kernels).hex()
 
     def describe(self) -> str:
         r = self.recipe
@@ -108,7 +109,8 @@ class Run:
         # Classifiers know a run that has no title by the constants of its program.
         identity, recipe = self.weights_id if self.recipe.title else "", self.recipe
         mean, std = recipe.normalisation
-        return Extractor(self.title, self.backbone(), recipe.view, mean, std, identity)
+        built_in = not self.own_backbone
+        return Extractor(self.title, self.backbone(), recipe.view, mean, std, identity, built_in)
 
 
 def new_backbone(name: str, seed: int | nnx.Rngs, members: int = 1) -> Any:

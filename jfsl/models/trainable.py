@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jfsl.models.convolution import Maps
 from jfsl.models.domain_resnet import DomainResNet
 from jfsl.models.learned_layers import ConvNorm, Source
 from jfsl.models.resnet import ResNet
 from jfsl.models.resnet12 import ResNet12
+from jfsl.runtime.convolution import Maps
 
 FILM = "_film"
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from jfsl import hardware
 from jfsl.data import images
 from jfsl.data.folders import THUMBNAILS_MARK
 from jfsl.errors import InputError
 from jfsl.prediction.labelling import Prediction
+from jfsl.runtime import host
 from jfsl.storage import as_path, atomic_write
 
 _SIDE = 160
@@ -56,7 +56,7 @@ def write_contact_sheet(path: Path, predictions: Sequence[Prediction], remark: s
     (folder / THUMBNAILS_MARK).touch()
     photos = [prediction for prediction in predictions if not prediction.error]
     distinct = {photo.key: photo for photo in photos}.values()
-    made = hardware.in_threads(functools.partial(_thumbnail, folder), distinct, hardware.cores())
+    made = host.in_threads(functools.partial(_thumbnail, folder), distinct, host.cores())
     collections.deque(tqdm(made, "Thumbnails", len(distinct), delay=1, leave=False), maxlen=0)
     with atomic_write(path, "w", encoding="utf-8", errors="replace") as file:
         file.write(f"{_HEAD}<p>{len(photos):,} photos, the least sure first. Orange marks those ")

@@ -6,15 +6,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse.csgraph import connected_components
 
-from jfsl import runtime
 from jfsl.learners.base import Blocks
 from jfsl.learners.ridge import NEAR_DUPLICATE, compress
+from jfsl.runtime import programs
 
 Points = Float[np.ndarray, "image dim"]
 Labels = Int[np.ndarray, " image"]
 
 FALSE_ALARMS = 0.05  # The share of photos of listed classes that are meant to be flagged.
-_compiler = runtime.Compiler()
+_compiler = programs.Compiler()
 
 
 def points(blocks: Blocks, shares: Float[np.ndarray, " block"]) -> Points:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jfsl import runtime
 from jfsl.data.episodes import MAX_SUPPORT
 from jfsl.errors import InputError
 from jfsl.learners.base import Blocks, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.methods import Method
+from jfsl.runtime import programs
 
 MAX_CLASSES = 5000
 
@@ -38,7 +38,7 @@ class Solver:
         self.method, self.widths, self.ways = method, dict(widths), ways
         own = method.learner.weights
         self._params = method.learner.params(Task(ways, tuple(widths))) if own is None else own
-        self._compiler = runtime.Compiler()
+        self._compiler = programs.Compiler()
 
     def fit(
         self, blocks: Blocks, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]

@@ -72,6 +72,7 @@ def _row(result: Result) -> dict[str, object]:
         "head_settings": result.head_settings,
         "training": result.training,
         "beyond_ilsvrc": beyond_ilsvrc(result.extractors),
+        "precision": result.precision,
     }
 
 

@@ -9,7 +9,7 @@ from jfsl.evaluation.results import Result, Tables
 from jfsl.formats import Format
 
 FILE = "results.safetensors"
-FORMAT = Format("results", 1, ". Run its sweep again.")
+FORMAT = Format("results", 2, ". Run its sweep again.")  # Format 1 lacks the precision.
 
 
 def to_bytes(results: Sequence[Result], tables: Tables) -> bytes:

@@ -51,11 +51,15 @@ class Names:
         self.legend = [f"{name.capitalize()}: {', '.join(b)}." for b, name in self._sets.items()]
         trainings = dict.fromkeys(run for r in results for run in r.training.split("; "))
         self.legend += [f"{text}." for text in trainings if text]
+        self._precisions = {result.precision for result in results}
+        if self._precisions - {"float32"}:
+            self.legend.append(f"Precision: {' and '.join(sorted(self._precisions))}.")
         if more := beyond_ilsvrc([name for result in results for name in result.extractors]):
             self.legend.append(f"Trained on more than ILSVRC-2012: {more}.")
 
     def method(self, result: Result) -> str:
         remarks = ["transductive"] * result.transductive + [result.head_settings, result.run]
+        remarks.append(result.precision * (len(self._precisions) > 1))
         return " ".join([result.method, *(f"({remark})" for remark in remarks if remark)])
 
     def extractors(self, result: Result) -> str:

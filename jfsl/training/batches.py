@@ -1,7 +1,7 @@
 """Training input. A batch is a function of the seed and its step alone, so runs resume exactly."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import grain
 import jax
@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image
 
-from jfsl import cluster, hardware
 from jfsl.data import examples
 from jfsl.features.pixels import Pixels, named_failure
+from jfsl.runtime import cluster, host
 from jfsl.training.augmentation import random_box
 from jfsl.training.course import Course
+
+Sent = TypeVar("Sent")
 
 
 class HostBatch(NamedTuple):
@@ -57,11 +59,12 @@ class Batches:
             pixels[turns == turn] = np.rot90(pixels[turns == turn], turn, (1, 2))
         return HostBatch(pixels, labels)
 
-    def steps(self, numbers: range) -> Iterator[HostBatch]:
-        """Prepares batches in threads, ahead of the device."""
-        threads = 1 if self._pixels and self._pixels.in_memory else hardware.cores()
-        steps = grain.MapDataset.range(numbers.start, numbers.stop).map(self.__getitem__)
-        return iter(steps.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)))
+    def steps(self, first: int, send: Callable[[HostBatch], Sent]) -> Iterator[Sent]:
+        """Prepares and sends the batches from this step on, in threads ahead of the device."""
+        threads = 1 if self._pixels and self._pixels.in_memory else host.cores()
+        steps = grain.MapDataset.range(first, self._course.steps).map(self.__getitem__)
+        batches = steps.to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
+        return host.prefetched(map(send, batches))
 
     def _episodes(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         count = self._course.method.episodes_per_step

@@ -1,7 +1,6 @@
 """What one training will do, checked before any heavy work."""
 
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,19 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from jfsl import plugins, runtime, storage
+from jfsl import plugins, storage
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Setting
 from jfsl.data.named import weights_folder
 from jfsl.errors import InputError, unknown
-from jfsl.features.extraction import identify_all
-from jfsl.features.identity import shorten
 from jfsl.learners.trained import TRAINABLE
 from jfsl.learners.trained.base import Model, frozen
 from jfsl.models import choices, runs, weights
 from jfsl.models.extractors import HALF, IMAGENET_MEAN, IMAGENET_STD
 from jfsl.models.state import with_weights
 from jfsl.models.trainable import BACKBONES, ResNet18
+from jfsl.runtime.hashing import digest
 
 _GROUPS_NEEDED = 10
 _POSITIVE = (
@@ -108,19 +106,12 @@ class Course:
             f"steps, at {self.setting} on {recipe.dataset} (classes: {sizes})"
         )
 
-    @functools.cached_property
-    def images(self) -> np.ndarray:
-        for part in self.parts["valid"]:
-            identify_all(part.examples)
-        return shorten([key for part in self.parts["train"] for key in identify_all(part.examples)])
-
-    @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self, images: np.ndarray) -> dict[str, Any]:
         """All that decides the steps, but not how many there are."""
         fields = {f"train.{k}": v for k, v in self.config.train.items() if k not in _MAY_CHANGE}
         if self.recipe.method == "film":
             fields["frozen weights"] = runs.load(self.builds_on).weights_id
-        data = runtime.digest(self.images, self.recipe.classes).hex()
+        data = digest(images, self.recipe.classes).hex()
         return fields | {"seed": self.config.seed, "episodes": repr(self.setting), "images": data}
 
     def new_model(self) -> Model:

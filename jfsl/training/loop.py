@@ -1,7 +1,6 @@
 """The training loop: steps, validation, checkpoints and logs."""
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -9,25 +8,28 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 from orbax.checkpoint import v1 as ocp
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
-from jfsl import cluster, hardware, runtime, storage
+from jfsl import storage
 from jfsl.errors import InputError
 from jfsl.models import runs
+from jfsl.runtime import cluster, devices, host, programs
 from jfsl.training.batches import Batches
+from jfsl.training.claim import Claim
 from jfsl.training.course import Course
 from jfsl.training.step import State, Stepper
 from jfsl.training.validation import Validation
 
-_RECORD, _CHECKPOINTS = "training.json", "checkpoints"
+_CHECKPOINTS = "checkpoints"
 _LOG_EVERY = 10
 
 
 def train(course: Course) -> None:
     """Trains from the latest checkpoint, if there is one, and keeps the best model in the run."""
-    _claim_folder(course)
+    claim = Claim(course)
     model = course.new_model()
     stepper = Stepper(course, model)
     with _checkpointer(course) as checkpointer:
@@ -38,8 +40,8 @@ def train(course: Course) -> None:
         best: Any = saved["best"]
         if resumed and int(state.step) >= course.steps:
             return _say(course, f"is trained: {_summary(course, best)}")
-        started = time.perf_counter()
-        validation = Validation(course, model)
+        started, unsaved = time.perf_counter(), None
+        validation = Validation(course, model, stepper.precision)
         with _logs(course, int(state.step)) as (writer, bar):
             for state in _stretches(course, stepper, saved["state"], writer, bar):  # type: ignore[arg-type]
                 step, weights = int(state.step), stepper.weights(state)
@@ -49,14 +51,16 @@ def train(course: Course) -> None:
                 writer.add_scalar("validation/accuracy", accuracy, step)
                 bar.set_postfix_str(f"validation {accuracy:.1f}%")
                 if accuracy > best["accuracy"] or course.method.keeps_last:
-                    best = {"accuracy": accuracy, "step": step}
-                    if not cluster.index():
-                        run = runs.Run(
-                            course.folder, course.recipe, step, weights.copy, course.images
-                        )
-                        runs.save(run)
+                    best, unsaved = {"accuracy": accuracy, "step": step}, weights
+                if (images := claim.images(wait=step == course.steps)) is None:
+                    continue
+                if unsaved is not None and not cluster.index():
+                    runs.save(
+                        runs.Run(course.folder, course.recipe, best["step"], unsaved.copy, images)
+                    )
+                unsaved = None
                 checkpointer.save_checkpointables(step, {"state": state, "best": best})
-    hardware.keep_freed_memory()
+    host.keep_freed_memory()
     cluster.gather()
     _say(course, f"trained in {time.perf_counter() - started:.0f} s: {_summary(course, best)}")
 
@@ -76,40 +80,24 @@ def _stretches(
         yield state
         return
     batches = Batches(course)
-    hardware.keep_freed_memory(any_size=hardware.on_cpu())
-    program = runtime.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
+    host.keep_freed_memory(any_size=devices.on_cpu())
+    program = programs.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
     cluster.gather()  # The first collective would not wait long for a process that still compiles.
-    losses = []
-    for step, batch in enumerate(batches.steps(range(first, course.steps)), first + 1):
-        state, loss = program(state, stepper.to_devices(batch))
+    losses: list[Array] = []
+    for step, batch in enumerate(batches.steps(first, stepper.to_devices), first + 1):
+        state, loss = program(state, batch)
+        loss.copy_to_host_async()
         losses.append(loss)
         due = step % course.steps_between_checks == 0 or step == course.steps
-        if due or step % _LOG_EVERY == 0:
-            mean = float(np.mean(jax.device_get(losses)))
-            if not math.isfinite(mean):
-                raise _diverged(course, step)
-            writer.add_scalar("train/loss", mean, step)
-            bar.update(len(losses))
-            losses.clear()
+        # Reading only older losses leaves the device steps to work on, and bounds their number.
+        while len(losses) >= (1 if due else 2 * _LOG_EVERY):
+            logged, losses = jax.device_get(losses[:_LOG_EVERY]), losses[_LOG_EVERY:]
+            if not math.isfinite(mean := float(np.mean(logged))):
+                raise _diverged(course, step - len(losses))
+            writer.add_scalar("train/loss", mean, step - len(losses))
+            bar.update(len(logged))
         if due:
             yield state
-
-
-def _claim_folder(course: Course) -> None:
-    """A folder holds one training. It may go on for longer, but never turn into another."""
-    folder = storage.as_path(course.folder)
-    record = json.loads(json.dumps(course.identity))
-    if (folder / _RECORD).exists():
-        earlier = json.loads((folder / _RECORD).read_bytes())
-        changed = [name for name in record if earlier.get(name, record[name]) != record[name]]
-        # A run that failed before its first checkpoint has nothing to lose.
-        if changed and (folder / runs.FILE).exists():
-            raise InputError(
-                f"{folder} holds a run with other {', '.join(changed)}. Choose another workdir."
-            )
-    cluster.gather()
-    if not cluster.index():
-        storage.write_bytes(folder / _RECORD, json.dumps(record, indent=2).encode())
 
 
 def _checkpointer(course: Course) -> Any:

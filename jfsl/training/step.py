@@ -10,13 +10,14 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jfsl import hardware, runtime
 from jfsl.learners.trained.base import Batch, Model
 from jfsl.models.extractors import normalise
 from jfsl.models.state import Weights, weights_of, with_weights
+from jfsl.runtime import programs
 from jfsl.training.augmentation import distort, jitter
 from jfsl.training.batches import HostBatch
 from jfsl.training.course import Course
+from jfsl.training.precision import computing_in, default_precision
 
 
 class State(NamedTuple):
@@ -42,7 +43,7 @@ class Stepper:
         self._episode = (recipe.ways * recipe.shots, recipe.ways) if method.episodic else (0, 0)
         self._optimiser = method.optimiser(train, course.steps)
         self._augment = train.augment and (distort if method.in_bank else jitter)
-        self._dtype = train.precision or ("float32" if hardware.on_cpu() else "bfloat16")
+        self.precision = train.precision or default_precision(model, recipe.size)
         self._mesh = jax.sharding.Mesh(jax.devices(), ("image",))
         self._teacher = course.teacher()
         self._taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
@@ -64,7 +65,7 @@ class Stepper:
 
     def lower(self, state: State, batch: Input) -> jax.stages.Lowered:
         """The program overwrites the state that it is given."""
-        return runtime.lower(self._step, state, batch, donated=0)
+        return programs.lower(self._step, state, batch, donated=0)
 
     def _replicated(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: self._place(np.asarray(array)), arrays)
@@ -108,7 +109,8 @@ class Stepper:
         images = pixels[: len(labels)].astype(jnp.float32)
         images = jax.lax.with_sharding_constraint(images, self._sharding("image"))
         images = self._augment(first, images) if self._augment else images
-        images = normalise(images, *self._normalisation).astype(self._dtype)
+        images = normalise(images, *self._normalisation).astype(self.precision)
         teacher = self._teacher and with_weights(self._teacher, taught)
-        loss = self._loss(model, Batch(images, labels, *self._episode, teacher), second)
+        with computing_in(self.precision):
+            loss = self._loss(model, Batch(images, labels, *self._episode, teacher), second)
         return loss, weights_of(model, nnx.Not(nnx.Param))

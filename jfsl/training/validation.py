@@ -7,7 +7,6 @@ import math
 import numpy as np
 from jaxtyping import Array
 
-from jfsl import cluster, runtime
 from jfsl.data.dataset import Dataset
 from jfsl.data.episodes import Episodes
 from jfsl.features.pixels import Pixels
@@ -16,14 +15,16 @@ from jfsl.learners.supply import Supply, Table
 from jfsl.learners.trained.base import Model, frozen
 from jfsl.models.extractors import normalise
 from jfsl.models.state import Weights
+from jfsl.runtime import cluster, devices, host, programs
 from jfsl.training.course import Course
 
 
 class Validation:
     """The same episodes every time, from each domain. Each process takes its share of them."""
 
-    def __init__(self, course: Course, model: Model) -> None:
-        self._course, self._model, self._compiler = course, model, runtime.Compiler()
+    def __init__(self, course: Course, model: Model, precision: str) -> None:
+        self._precision = precision
+        self._course, self._model, self._compiler = course, model, programs.Compiler()
         method, recipe = course.method, course.recipe
         learner = method.learner(recipe, model)
         widths = {"run": math.prod(method.input_shape(recipe, model))}
@@ -35,7 +36,7 @@ class Validation:
         self._runners = PaddedRunners(learner, widths, course.setting, episodes)
 
     def accuracy(self, weights: Weights) -> float:
-        self._weights = runtime.replicate(weights)
+        self._weights = devices.replicate(weights)
         self._runners.set_weights(self._course.method.test_weights(weights))
         accuracies = []
         for episodes, supply in self._domains:
@@ -61,14 +62,15 @@ class Validation:
 
     def _read(self, pixels: Pixels, name: str, rows: np.ndarray) -> np.ndarray:
         if self._course.method.input == "pixels":
-            return pixels[rows].reshape(len(rows), -1).astype(np.float32)
+            return pixels[rows].reshape(len(rows), -1)
         # An ensemble holds each image's maps once per member.
-        size = max(runtime.PAGE_ROWS // self._course.recipe.members, 1)
+        size = max(programs.PAGE_ROWS // self._course.recipe.members, 1)
         embed = functools.partial(self._compiler.in_pages, self._embed, size=size)
         parts = np.array_split(rows, -(-len(rows) // 1024))
-        return np.vstack([embed(pixels[part], self._weights) for part in parts])
+        decoded = host.prefetched(pixels[part] for part in parts)
+        return np.vstack([embed(part, self._weights) for part in decoded])
 
     def _embed(self, pixels: Array, weights: Weights) -> Array:
-        images = normalise(pixels, *self._course.recipe.normalisation)
+        images = normalise(pixels, *self._course.recipe.normalisation).astype(self._precision)
         embedded = self._course.method.embed(frozen(self._model, weights), images)
         return embedded.reshape(len(pixels), -1)

@@ -15,6 +15,7 @@ from jfsl.models.extractors import normalise
 from jfsl.models.layers import Features, Maps
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, weights_of, with_weights
+from jfsl.runtime.products import tensor_cores
 
 
 class Model(nnx.Module):
@@ -111,9 +112,11 @@ class Trained:
             rows = rows.reshape(len(rows), *shape)
             return normalise(rows, *recipe.normalisation) if self.input == "pixels" else rows
 
+        @tensor_cores()
         def fit(weights: Weights, key: PRNGKeyArray, support: Array, *rest: Any) -> Any:
             return self.fit(frozen(model, weights), key, shaped(support), *rest)
 
+        @tensor_cores()
         def score(weights: Weights, state: Any, queries: Array) -> Scores:
             return self.score(frozen(model, weights), state, shaped(queries))
 

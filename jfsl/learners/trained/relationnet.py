@@ -11,10 +11,10 @@ from jfsl.errors import InputError
 from jfsl.learners.base import Scores
 from jfsl.learners.prototypes import fit_means
 from jfsl.learners.trained.base import Dense, Model, Trained
-from jfsl.models.convolution import convolve
 from jfsl.models.layers import Maps
 from jfsl.models.learned_layers import BatchNorm, conv_kernel
 from jfsl.models.runs import Recipe
+from jfsl.runtime.convolution import convolve
 
 
 class Relation(nnx.Module):

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jfsl import hardware
-from jfsl.models import winograd
+from jfsl.runtime import devices, winograd
 
 Maps = Float[Array, "batch height width channel"]
 Kernel = Float[Array, "size size in out"]
@@ -26,7 +25,7 @@ def plain_convolution(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
-    if not hardware.on_cpu() or x.dtype != jnp.float32:
+    if not devices.on_cpu() or x.dtype != jnp.float32:
         return plain_convolution(x, kernel, stride)
     return _on_cpu(x, kernel, stride)
 
@@ -81,7 +80,10 @@ def _taps(x: Maps, size: int, stride: int) -> list[Maps]:
 
 def max_pool(x: Maps, size: int = 3) -> Maps:
     """With stride 2, and size 2 or 3. Size 3 must follow a ReLU, since it pads with zeros."""
-    return _max_pool(x, size, x.shape[1:3])
+    if devices.on_cpu():
+        return _max_pool(x, size, x.shape[1:3])
+    window, strides, least = (1, size, size, 1), (1, 2, 2, 1), np.array(-np.inf, x.dtype)
+    return jax.lax.reduce_window(_padded(x, size), least, jax.lax.max, window, strides, "VALID")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -1,0 +1,205 @@
+"""A bundle of extractors as a compiled program, at a batch size that fits the device."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from jfsl.data.images import View
+from jfsl.errors import InputError
+from jfsl.memo import remembered
+from jfsl.models import choices
+from jfsl.models.bundles import Bundle, Loaded
+from jfsl.runtime import devices, first_use, programs
+from jfsl.runtime.hashing import digest
+
+Result = TypeVar("Result")
+Rows = tuple[int, ...]
+Send = Callable[[Rows, int], Array]  # Puts some rows' pixels on the devices, padded to a size.
+Outputs = list[Float[np.ndarray, "image _dim"]]
+# How far features may be from float32's at first use. Real networks stay five times closer.
+_TOLERANCES = {"float16": 0.03, "bfloat16": 0.2}
+
+
+class _Traced(NamedTuple):
+    jaxpr: Any
+    weights: list[Array]
+    batch: int  # On each device.
+    facts: dict[str, Any]
+
+    def embed(self, weights: Any, batch: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(self.jaxpr, weights, batch)
+
+
+class Program:
+    """Computes a bundle's blocks. A known built-in one is loaded only if an image needs it."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.name = "+".join(choices.extractor_name(choice) for choice in bundle.choices)
+        self._bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
+        self._traced: _Traced | None = None
+        self._compiled: dict[int, jax.stages.Compiled] = {}
+        self._twin: Program | None = None
+        causes = (self.name, bundle.layered, choices.weights_stamp(bundle.choices[0]))
+        self.facts = remembered(lambda: self._trace().facts, *causes, programs.settings())
+        # Beside the rounding of 16 bits, that of the faster crop does not show.
+        mixed = self.facts["precision"] != "float32"
+        self.view = dataclasses.replace(View(*self.facts["view"]), crop_first=mixed)
+        self._batch = _preferred_batch(self.view)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch * jax.local_device_count()
+
+    def checked(self) -> "Program":
+        """This program or, if it fails its check at first use, its float32 twin."""
+        if (precision := self.facts["precision"]) == "float32":
+            return self
+        pixels = _probe(self.view)
+
+        def send(rows: Rows, size: int) -> Array:
+            return devices.scatter(np.resize(pixels[list(rows)], (size, *pixels.shape[1:])))
+
+        rows = tuple(range(len(pixels)))
+        with devices.targeting(self._target):
+            passes = first_use.passes(
+                f"{self.name} in {precision}",
+                lambda: self._finish(self._dispatch(rows, send), rows, send),
+                lambda: self._float32().start(rows, send)(),
+                _TOLERANCES[precision],
+                self.facts["computation"],
+            )
+        if not passes:
+            return self._float32()
+        self._twin = None  # Its weights would stay on the device.
+        return self
+
+    def prepare(self) -> None:
+        """Compiles for the largest batch that, by the compiler's analysis, fits."""
+        self._retreating(lambda: self._program(self._batch))
+
+    def start(self, rows: Rows, send: Send) -> Callable[[], Outputs]:
+        """Sets the devices to work on these rows. Calling the result waits for their features."""
+        parts = self._dispatch(rows, send)
+
+        @functools.cache
+        def finish() -> Outputs:
+            outputs = self._finish(parts, rows, send)
+            overflowed = np.flatnonzero(~np.isfinite(np.hstack(outputs)).all(1))
+            if len(overflowed) and self.facts["precision"] == "float16":
+                again = self._float32().start(tuple(rows[i] for i in overflowed), send)()
+                for output, exact in zip(outputs, again, strict=True):
+                    output[overflowed] = exact
+            return outputs
+
+        return finish
+
+    def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> list[Array]:
+        program, weights = self._program(len(pixels) // jax.local_device_count())
+        return program(weights, pixels)
+
+    def _dispatch(self, rows: Rows, send: Send) -> list[list[Array]]:
+        def run() -> list[list[Array]]:
+            size = self.batch_size
+            return [self(send(rows[i : i + size], size)) for i in range(0, len(rows), size)]
+
+        return self._retreating(run)
+
+    def _finish(self, parts: list[list[Array]], rows: Rows, send: Send) -> Outputs:
+        # A device may report that it ran out of memory only when its result is read.
+        waiting = [parts]
+        done = self._retreating(
+            lambda: jax.device_get(waiting.pop() if waiting else self._dispatch(rows, send))
+        )
+        return [np.vstack(output)[: len(rows)] for output in zip(*done, strict=True)]
+
+    def _retreating(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            batch = self._batch
+            try:
+                return attempt()
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error) or batch == 1:
+                    raise
+                self._batch = min(self._batch, programs.smaller_batch(batch, error))
+
+    def _program(self, batch: int) -> tuple[jax.stages.Compiled, list[Array]]:
+        with self._lock, devices.targeting(self._target):
+            if batch not in self._compiled:
+                traced = self._trace(batch)
+                if traced.facts["values"] != self.facts["values"]:
+                    raise InputError(f"The weights of {self.name} changed during the run.")
+                pixels = _pixels(batch * jax.local_device_count(), self.view)
+                embed = devices.spread(traced.embed, shared=1)
+                program = programs.compile_program(programs.lower(embed, traced.weights, pixels))
+                if batch > 1:
+                    programs.check_fits(program, devices.memory_budget())
+                self._compiled[batch] = program
+            assert self._traced is not None
+            return self._compiled[batch], self._traced.weights
+
+    def _trace(self, batch: int | None = None) -> _Traced:
+        if self._traced is None or batch not in (None, self._traced.batch):
+            self._traced = _trace(self.name, self._bundle, batch)
+        return self._traced
+
+    def _float32(self) -> "Program":
+        with self._lock, devices.targeting(self._target, precision="float32"):
+            self._twin = self._twin or Program(self._bundle)
+            return self._twin
+
+
+def _preferred_batch(view: View) -> int:
+    """A CPU is fastest while a batch's maps stay in its cache, a GPU once launches cost little."""
+    halvings = max(224 // view.size, 1).bit_length() - 1
+    return min(2 * 4**halvings, 64) if devices.on_cpu() else min(128 * 4**halvings, 1024)
+
+
+def _pixels(count: int, view: View) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((count, view.size, view.size, 3), np.uint8)
+
+
+def _probe(view: View) -> UInt8[np.ndarray, "2 size size 3"]:
+    """Synthetic images that, like photos, are smooth in places and have edges."""
+    steps = np.random.default_rng(0).normal(size=(2, view.size, view.size, 3))
+    return (2 * steps.cumsum(1).cumsum(2) % 256).astype(np.uint8)
+
+
+def _jaxpr(name: str, loaded: Loaded, batch: int) -> Any:
+    """Tracing finds the weights wherever they are held, be it in a module or a closure."""
+    pixels = _pixels(batch, loaded.view)
+    try:
+        with devices.targeting(), jax.default_matmul_precision("float32"):
+            return jax.make_jaxpr(loaded.embed)(pixels)
+    except Exception as error:
+        raise InputError(f"Extractor {name} failed on {pixels.shape} images: {error}") from error
+
+
+def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
+    loaded, target = bundle.load(), devices.target()
+    batch = batch or _preferred_batch(loaded.view)
+    closed = _jaxpr(name, loaded, batch)
+    traced = _Traced(closed.jaxpr, devices.replicate(closed.consts), batch, {})
+    values = portable = digest(*closed.consts)
+    reference = target._replace(platform="cpu", precision="float32")
+    if not all(loaded.weights_ids) and target != reference:
+        # A saved classifier knows such a network by its constants, which differ between devices.
+        with devices.targeting(reference):
+            portable = digest(*_jaxpr(name, bundle.load(), _preferred_batch(loaded.view)).consts)
+    # One device's program is the identity, so that features outlive a change of layout.
+    shapes = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in traced.weights]
+    lowered = programs.lower(traced.embed, shapes, _pixels(batch, loaded.view))
+    traced.facts.update(
+        widths=[output.shape[1] for output in closed.out_avals],
+        weights_ids=[identity or portable.hex() for identity in loaded.weights_ids],
+        view=dataclasses.astuple(loaded.view),
+        precision=target.precision if loaded.mixed_precision else "float32",
+        values=values.hex(),
+        computation=digest(lowered, values).hex(),
+    )
+    return traced

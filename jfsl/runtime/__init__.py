@@ -1,0 +1,1 @@
+"""Devices, compiling and clusters, and the kernels that differ from one device to another."""

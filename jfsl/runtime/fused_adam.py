@@ -1,0 +1,143 @@
+"""Adam on the exact head's first layer, whose speed is set by the bytes that it moves.
+
+Both forms take a step and then give the next step's pre-activations and norm, so that nothing else
+touches the weights.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_B1, _B2, _EPSILON = 0.9, 0.999, 1e-8
+Support = Float[Array, "support dim"]
+Weights = Float[Array, "dim hidden"]
+Outputs = Float[Array, "support hidden"]
+
+
+class Layer(NamedTuple):
+    weights: Array  # These three are laid out as their form wants them.
+    first: Array
+    second: Array
+    outputs: Outputs  # Of the support set, without the bias.
+    norm: Float[Array, ""]
+
+
+class Factors(NamedTuple):
+    decay: Array  # The penalty's gradient is this times the weights.
+    rate: Array  # With the first moment's bias correction.
+    correction: Array  # The second moment's.
+
+    @classmethod
+    def of(cls, layer: Layer, gamma: Any, lr: Any, count: Array) -> "Factors":
+        """`count` is 1 in the first step."""
+        return cls(gamma / layer.norm, lr / (1 - _B1**count), 1 / (1 - _B2**count))
+
+    def change(self, first: Array, second: Array) -> Array:
+        return self.rate * first / (jnp.sqrt(self.correction * second) + _EPSILON)
+
+
+class FusedAdam(Protocol):
+    def inputs(self, support: Support) -> Any:
+        """The support set, as `start` and `step` take it."""
+
+    def start(self, inputs: Any, w1: Weights) -> Layer: ...
+
+    def step(self, inputs: Any, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
+        """`slope` is the loss's gradient at `layer.outputs`."""
+
+    def weights(self, layer: Layer) -> Weights:
+        """They may end in rows of padding."""
+
+
+class _Scaled(NamedTuple):
+    """A peak of 1 keeps any features, and the smallest gradients, inside float16's range."""
+
+    matrix: Array
+    peak: Float[Array, ""]
+
+    @classmethod
+    def of(cls, matrix: Array, dtype: str) -> "_Scaled":
+        peak = jnp.maximum(jnp.abs(matrix).max(), 1e-30)
+        return cls((matrix / peak).astype(dtype), peak)
+
+
+class MixedAdam(NamedTuple):
+    """For accelerators: two products on tensor cores, around one pass that updates in place.
+
+    With float16 weights that is 22 bytes a weight, where a single float32 kernel would move 24.
+    The second moment stays in float32, as its decay of 0.001 is below what 16 bits can resolve.
+    """
+
+    operands: str  # The types of the products' operands, and of the stored weights.
+    stored: str
+
+    def inputs(self, support: Support) -> _Scaled:
+        return _Scaled.of(support, self.operands)
+
+    def start(self, inputs: _Scaled, w1: Weights) -> Layer:
+        first, second = (jnp.zeros(w1.shape, dtype) for dtype in (jnp.bfloat16, jnp.float32))
+        return self._layer(inputs, w1.astype(self.stored), first, second)
+
+    def step(self, inputs: _Scaled, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
+        slopes, weights = _Scaled.of(slope, self.operands), layer.weights.astype(jnp.float32)
+        product = jnp.matmul(inputs.matrix.T, slopes.matrix, precision="default")
+        gradient = inputs.peak * slopes.peak * product.astype(jnp.float32) + factors.decay * weights
+        first = _B1 * layer.first.astype(jnp.float32) + (1 - _B1) * gradient
+        second = _B2 * layer.second + (1 - _B2) * gradient**2
+        weights = (weights - factors.change(first, second)).astype(self.stored)
+        return self._layer(inputs, weights, first.astype(jnp.bfloat16), second)
+
+    def weights(self, layer: Layer) -> Weights:
+        return layer.weights.astype(jnp.float32)
+
+    def _layer(self, inputs: _Scaled, weights: Weights, first: Array, second: Array) -> Layer:
+        outputs = jnp.matmul(
+            inputs.matrix,
+            weights.astype(self.operands),
+            precision="default",
+            preferred_element_type=jnp.float32,
+        )
+        squares = jnp.square(weights.astype(jnp.float32)).sum(1).sum()
+        return Layer(weights, first, second, inputs.peak * outputs, jnp.sqrt(squares))
+
+
+class TiledAdam(NamedTuple):
+    """For a CPU: each tile of features does all of its work while it is in the cache."""
+
+    features: int = 256
+
+    def inputs(self, support: Support) -> Array:
+        return self._tiled(support)
+
+    def start(self, inputs: Array, w1: Weights) -> Layer:
+        weights = self._tiled(w1.T)
+        rest, outputs = jnp.zeros_like(weights), (inputs @ weights.mT).sum(0)
+        return Layer(weights, rest, rest, outputs, jnp.linalg.norm(w1))
+
+    def step(self, inputs: Array, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
+        slope = slope.T
+        weights, first, second = references = [jax.new_ref(array) for array in layer[:3]]
+
+        # Unless each new value is read back, XLA copies whole arrays to keep the old one alive.
+        def update(tile: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            x, old = inputs[tile], weights[tile]
+            gradient = slope @ x + factors.decay * old
+            first[tile] = _B1 * first[tile] + (1 - _B1) * gradient
+            second[tile] = _B2 * second[tile] + (1 - _B2) * gradient**2
+            weights[tile] = old - factors.change(first[tile], second[tile])
+            new = weights[tile]
+            return sums[0] + new @ x.T, sums[1] + (new**2).sum(1)
+
+        zeros = jnp.zeros(slope.shape), jnp.zeros(len(slope))
+        outputs, squares = jax.lax.fori_loop(0, len(inputs), update, zeros)
+        return Layer._make([*map(jax.freeze, references), outputs.T, jnp.sqrt(squares.sum())])
+
+    def weights(self, layer: Layer) -> Weights:
+        return layer.weights.mT.reshape(-1, layer.weights.shape[1])
+
+    def _tiled(self, matrix: Float[Array, "row dim"]) -> Float[Array, "tile row feature"]:
+        """Pads with zeros, which stay zero."""
+        matrix = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % self.features)))
+        return matrix.reshape(len(matrix), -1, self.features).swapaxes(0, 1)

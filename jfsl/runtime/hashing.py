@@ -1,0 +1,25 @@
+"""Short keys for arrays, programs and settings."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def digest(*parts: Any) -> bytes:
+    """Identifies arrays by their content, programs by their operations, and the rest by repr."""
+    result = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+            part = jax.random.key_data(part)
+        if isinstance(part, jax.stages.Lowered):
+            result.update(part.as_text().encode())
+        elif isinstance(part, bytes):
+            result.update(part)
+        elif isinstance(part, np.ndarray | jax.Array):
+            result.update(f"{part.dtype}{part.shape}".encode())
+            result.update(np.ravel(np.asarray(part)).view(np.uint8).data)
+        else:
+            result.update(repr(part).encode())
+    return result.digest()[:16]

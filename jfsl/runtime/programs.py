@@ -1,0 +1,123 @@
+"""How functions become compiled programs that fit their device."""
+
+import functools
+import math
+import operator
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfsl.runtime import devices, tf32
+from jfsl.storage import cache_dir
+
+PAGE_ROWS = 64
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    # Processes would share the tuning of kernels, and wait for ever for one that compiles another
+    # program or finds this one in its cache.
+    "gpu": {"xla_gpu_shard_autotuning": False},
+}
+
+
+class TooLarge(MemoryError):
+    def __init__(self, needed: int, free: int) -> None:
+        super().__init__(
+            f"This needs {needed / 1e9:.1f} GB of memory; {free / 1e9:.1f} GB are free."
+        )
+        self.excess = needed / max(free, 1)
+
+
+def smaller_batch(size: int, error: BaseException) -> int:
+    """Halves a batch that ran out of memory, as often as the compiler's analysis asks for."""
+    halvings = math.ceil(math.log2(error.excess)) if isinstance(error, TooLarge) else 1
+    return max(size >> halvings, 1)
+
+
+def settings() -> str:
+    """All that tracing depends on, besides the function and its arguments."""
+    prepare()
+    flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
+    return f"{devices.target()} {sorted(flags.items())}"
+
+
+@functools.cache
+def prepare() -> None:
+    """Keeps compiled programs between runs."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> jax.stages.Lowered:
+    # Left alone, a GPU would round every product to TF32 and a TPU to bfloat16, Gram matrices too.
+    with devices.targeting(), jax.default_matmul_precision("float32"):
+        lowered = jax.jit(function, donate_argnums=donated).lower(*examples)
+    if devices.on_cpu() and devices.mixed_precision():
+        tf32.emulate(lowered)
+    return lowered
+
+
+def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Refuses a program that cannot fit. On a CPU, running it would get the process killed."""
+    prepare()
+    options = COMPILER_OPTIONS.get(devices.target().platform, {})
+    if devices.on_cpu() and devices.mixed_precision():
+        # A CPU computes in float32 all the same, and would skip rounding to 16 bits in between.
+        options = options | {"xla_allow_excess_precision": False}
+    program = lowered.compile(options)
+    check_fits(program, devices.free_memory())
+    return program
+
+
+def check_fits(program: jax.stages.Compiled, room: int) -> None:
+    if (needed := memory_needed(program)) > room:
+        raise TooLarge(needed, room)
+
+
+def memory_needed(program: jax.stages.Compiled) -> int:
+    """On each device, besides the arguments. Not every back end can tell."""
+    if not (sizes := program.memory_analysis()):
+        return 0
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
+class Compiler:
+    """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.compiled(function, *arguments)(*arguments)
+
+    def compiled(self, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
+        arrays, structure = jax.tree.flatten(arguments)
+        signature = (function, devices.target(), structure, *((a.shape, a.dtype) for a in arrays))
+        with self._lock:
+            if signature not in self._programs:
+                started = time.perf_counter()
+                try:
+                    self._programs[signature] = compile_program(lower(function, *arguments))
+                finally:
+                    self.seconds += time.perf_counter() - started
+            return self._programs[signature]
+
+    def in_pages(
+        self, function: Callable[..., Any], rows: Any, *shared: Any, size: int = PAGE_ROWS
+    ) -> np.ndarray:
+        """Maps `function(rows, *shared)` in pages of one size.
+
+        One program then serves any number of rows, and gives each the same result in any company.
+        """
+        count, pages = len(jax.tree.leaves(rows)[0]), []
+        for start in range(0, count, size):
+            places = np.arange(start, start + size).clip(max=count - 1)
+            pages.append(self(function, jax.tree.map(operator.itemgetter(places), rows), *shared))
+        return np.concatenate(jax.device_get(pages))[:count]
