@@ -13,8 +13,8 @@ from cases import Case
 
 
 def forget_features():
-    shutil.rmtree(Path(os.environ["JFSL_CACHE"], "features"), ignore_errors=True)
-    Path(os.environ["JFSL_CACHE"], "files.sqlite").unlink(missing_ok=True)
+    for folder in ("features", "files"):
+        shutil.rmtree(Path(os.environ["JFSL_CACHE"], folder), ignore_errors=True)
 
 
 def command(case, workdir):

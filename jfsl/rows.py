@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -28,7 +28,7 @@ class ArrayFile(NamedTuple):
     dtype: np.dtype
 
     @staticmethod
-    def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    def header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
         """The shape, whether the array is stored by columns, and its type."""
         first_version = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0
@@ -36,7 +36,7 @@ class ArrayFile(NamedTuple):
 
     @classmethod
     def open(cls, path: Path, offset: int = 0) -> Self:
-        with path.open("rb") as file:
+        with storage.open_ranges(path) as file:
             file.seek(offset)
             shape, by_columns, dtype = cls.header(file)
             if by_columns or dtype.hasobject:
@@ -48,7 +48,7 @@ class ArrayFile(NamedTuple):
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
         target, size = memoryview(result.reshape(-1).view(np.uint8).data), result[:1].nbytes
         runs = [*np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist(), len(rows)]
-        with self.path.open("rb") as file:
+        with storage.open_ranges(self.path) as file:
             for first, end in itertools.pairwise(runs):
                 file.seek(self.start + size * int(rows[first]))
                 if file.readinto(target[first * size : end * size]) < (end - first) * size:

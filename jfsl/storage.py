@@ -66,6 +66,12 @@ def local_copy(file: Path) -> Path:
     return copy
 
 
+def open_ranges(file: Path) -> Any:
+    """Opens a file for scattered reads. Left alone, a bucket's client reads 50 MiB ahead."""
+    url = as_url(file)
+    return url.fs.open(url.path, "rb", cache_type="none") if url else file.open("rb")
+
+
 def copy_file(source: Path, target: Path) -> None:
     with source.open("rb") as old, atomic_write(target) as new:
         shutil.copyfileobj(old, new, 2**24)

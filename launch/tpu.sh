@@ -18,14 +18,32 @@ zone=--zone=${ZONE:?Set ZONE to a zone with TPUs}
 name=${NAME:-jfsl-$$}
 wheels=$(mktemp -d)
 requested=false
+own_agent=false
 
 run() {
   if $dry_run; then printf '%q ' "$@" && echo; else "$@"; fi
 }
 
-state() {
-  if $dry_run; then echo ACTIVE && return; fi
-  gcloud compute tpus queued-resources describe "$name" "$zone" --format='value(state.state)'
+read_state() {
+  local try
+  if $dry_run; then state=ACTIVE && return; fi
+  for try in {1..10}; do
+    state=$(gcloud compute tpus queued-resources describe "$name" "$zone" \
+      --format='value(state.state)') && return
+    sleep "${POLL_SECONDS:-30}"
+  done
+  echo "The TPUs' state could not be read in $try tries." >&2
+  exit 1 # They are billed meanwhile, so they must be released.
+}
+
+# gcloud reaches several workers at once only with its key in an agent.
+load_key() {
+  local key=$HOME/.ssh/google_compute_engine
+  if $dry_run || ssh-add -T "$key.pub" 2>/dev/null; then return; fi
+  [[ -f $key ]] || { mkdir -p "$HOME/.ssh" && ssh-keygen -q -t rsa -f "$key"; }
+  eval "$(ssh-agent -s)" >/dev/null
+  own_agent=true
+  ssh-add -q "$key"
 }
 
 release() {
@@ -42,7 +60,8 @@ acquire() {
     "--runtime-version=${RUNTIME:-v2-alpha-tpuv5-lite}" || exit
   requested=true
   while true; do
-    case $(state) in
+    read_state
+    case $state in
       ACTIVE) return ;;
       SUSPENDING | SUSPENDED | FAILED) return 1 ;;
     esac
@@ -51,21 +70,22 @@ acquire() {
 }
 
 sweep() {
-  # The images' own Python may be too old. %q keeps the arguments as they are in the remote shell.
-  local remote
-  remote="pip install --quiet --user uv && python3 -m uv run --no-project --python 3.12"
-  remote+=" --with \"\$(ls jfsl-*.whl)[tpu,gcs]\" python -m jfsl.main $(printf '%q ' "$@")--distributed"
-  run gcloud compute tpus tpu-vm scp "$wheels"/jfsl-*.whl "$name:" "$zone" --worker=all &&
-    run gcloud compute tpus tpu-vm ssh "$name" "$zone" --worker=all "--command=$remote"
+  # %q keeps the arguments as they are in the remote shell.
+  run gcloud compute tpus tpu-vm scp "$wheels"/jfsl-*.whl "$(dirname "$0")/tpu_worker.sh" \
+    "$name:" "$zone" --worker=all &&
+    run gcloud compute tpus tpu-vm ssh "$name" "$zone" --worker=all \
+      "--command=bash tpu_worker.sh$(printf ' %q' "$@")"
 }
 
-trap 'release; rm -r "$wheels"' EXIT
+trap 'release; rm -r "$wheels"; if $own_agent; then ssh-agent -k >/dev/null; fi' EXIT
+load_key
 run "${PYTHON:-python3}" -m pip wheel --quiet --no-deps "--wheel-dir=$wheels" "$(dirname "$0")/.."
 for ((attempt = 1; attempt <= ${ATTEMPTS:-20}; attempt++)); do
   if acquire; then
     if sweep "$@"; then exit; fi
     sleep "${POLL_SECONDS:-30}" # The request's state lags behind a preemption.
-    if [[ $(state) == ACTIVE ]]; then
+    read_state
+    if [[ $state == ACTIVE ]]; then
       echo "The sweep failed, and its TPUs were not preempted." >&2
       exit 1
     fi

@@ -79,18 +79,42 @@ def test_slurm_requeues_when_time_runs_out_and_not_on_an_error(stand_in, tmp_pat
     assert "scontrol requeue 7" in (tmp_path / "calls").read_text()
 
 
-@pytest.mark.parametrize(("after", "status", "attempts"), [("SUSPENDED", 0, 2), ("ACTIVE", 1, 1)])
+@pytest.mark.parametrize(
+    ("after", "status", "attempts"),
+    [("echo SUSPENDED >", 0, 2), ("echo ACTIVE >", 1, 1), ("rm", 1, 1)],
+)
 def test_tpus_are_recreated_only_after_preemption(stand_in, tmp_path, after, status, attempts):
-    stand_in("python3")
+    """Without the file `state`, every `describe` fails."""
+    for name in ("python3", "ssh-keygen", "ssh-agent"):
+        stand_in(name)
+    stand_in("ssh-add", "[ $1 != -T ] && touch loaded")
     stand_in(
         "gcloud",
         f"""case $4 in
             create) echo ACTIVE > state ;;
             describe) cat state ;;
-            ssh) [ -e failed ] || {{ touch failed; echo {after} > state; exit 255; }} ;;
+            scp) [ -e loaded ] ;;
+            ssh) [ -e failed ] || {{ touch failed; {after} state; exit 255; }} ;;
         esac""",
     )
-    done = launch("tpu.sh", "--workdir=memory://run", ZONE="zone", POLL_SECONDS="0")
-    calls = [line.split()[4] for line in (tmp_path / "calls").read_text().splitlines()]
-    assert done.returncode == status
+    done = launch(
+        "tpu.sh", "--workdir=memory://run", ZONE="zone", POLL_SECONDS="0", HOME=str(tmp_path)
+    )
+    lines = (tmp_path / "calls").read_text().splitlines()
+    calls = [line.split()[4] for line in lines if line.startswith("gcloud")]
+    assert done.returncode == status and lines[-1] == "ssh-agent -k"
     assert calls.count("create") == calls.count("delete") == attempts and calls[-1] == "delete"
+
+
+def test_a_dropped_connection_neither_ends_nor_repeats_a_workers_sweep(stand_in, tmp_path):
+    stand_in("pip")
+    stand_in("python3", "touch started; until [ -e go ]; do sleep 0.02; done; echo ended; exit 3")
+    first = subprocess.Popen([LAUNCH / "tpu_worker.sh", AWKWARD], start_new_session=True)
+    while not (tmp_path / "started").exists() and first.poll() is None:
+        time.sleep(0.02)
+    os.killpg(first.pid, signal.SIGHUP)
+    (tmp_path / "go").touch()
+    again = launch("tpu_worker.sh", AWKWARD)
+    first.wait(30)
+    assert again.returncode == 3 and "ended" in again.stdout
+    assert (tmp_path / "calls").read_text().count(AWKWARD) == 1

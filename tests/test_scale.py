@@ -5,11 +5,13 @@ import os
 import random
 import shutil
 import socket
+import tarfile
 import time
 import tracemalloc
 import uuid
 
 import numpy as np
+import psutil
 import pytest
 from conftest import (
     accuracies,
@@ -22,7 +24,7 @@ from conftest import (
 )
 
 from jfsl import storage
-from jfsl.data import npz
+from jfsl.data import examples, images, layouts, npz
 from jfsl.learners import runner
 from jfsl.runtime import devices
 
@@ -146,6 +148,28 @@ def test_without_the_flags_nothing_is_detected(photos, sweep, monkeypatch):
     assert sweep(photos)
 
 
+@pytest.mark.parametrize("given", ["flags", "slurm"])
+def test_the_coordinator_listens_only_on_its_address(photos, tmp_path, given):
+    with socket.create_server(("127.0.0.2", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [f"--coordinator=127.0.0.2:{port}", "--num_processes=2", "--process_id=0"]
+    slurm = {"JOB_ID": "1", "STEP_NODELIST": "127.0.0.2", "NTASKS": "2", "PROCID": "0"}
+    environment = {f"SLURM_{name}": value for name, value in (slurm | {"LOCALID": "0"}).items()}
+    process = start_python(
+        *("-m", "jfsl.main", *sweep_arguments(photos, tmp_path / "run")),
+        *(flags if given == "flags" else ["--distributed"]),
+        JAX_COORDINATOR_PORT=str(port),
+        **environment,
+    )
+    listening = []
+    while not listening and process.poll() is None:
+        time.sleep(0.05)
+        connections = psutil.Process(process.pid).net_connections()
+        listening = [c.laddr for c in connections if c.status == psutil.CONN_LISTEN]
+    process.kill()
+    assert [(ip.removeprefix("::ffff:"), at) for ip, at in listening] == [("127.0.0.2", port)]
+
+
 @pytest.fixture
 def bucket(monkeypatch):
     """An S3 bucket on loopback. Returns its URL, and the environment that leads there."""
@@ -156,8 +180,8 @@ def bucket(monkeypatch):
     options |= {"key": "test", "secret": "test"}
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    s3fs.S3FileSystem().mkdir("bucket")
-    yield "s3://bucket", {f"FSSPEC_S3_{key.upper()}": value for key, value in options.items()}
+    s3fs.S3FileSystem().mkdir(name := uuid.uuid4().hex)  # The server's buckets outlive it.
+    yield f"s3://{name}", {f"FSSPEC_S3_{key.upper()}": value for key, value in options.items()}
     server.stop()
 
 
@@ -174,6 +198,27 @@ def test_hosts_that_share_only_a_bucket(photos, sweep, bucket, tmp_path, embedde
     resumed = sweep(data, workdir=storage.as_path(f"{url}/run"), methods="ncc,sur")
     assert not embedded and computed == [0, 20]
     assert accuracies(resumed) == accuracies(sweep(photos, methods="ncc,sur"))
+
+
+def test_small_reads_from_a_bucket_fetch_only_their_bytes(bucket, tmp_path, monkeypatch):
+    import s3fs
+
+    drawings = np.random.default_rng(0).integers(0, 255, (4000, 784), np.uint8)
+    np.save(tmp_path / "cat.npy", drawings)
+    with tarfile.open(tmp_path / "n01.tar", "w") as archive:
+        for name in ("n01_1.JPEG", "n01_2.JPEG"):
+            archive.add(tmp_path / "cat.npy", name)
+    folder = storage.as_path(upload(tmp_path, bucket[0]))
+    (_, _, drawing), *_ = layouts.quickdraw(folder / "cat.npy")
+    (_, _, member), _ = layouts.ilsvrc(folder / "n01.tar")
+    fetched, fetch = [], s3fs.S3File._fetch_range
+    monkeypatch.setattr(
+        s3fs.S3File, "_fetch_range", lambda *a: fetched.append(fetch(*a)) or fetched[-1]
+    )
+    np.testing.assert_array_equal(examples.load(drawing).ravel(), drawings[0])
+    assert examples.load(member) == (tmp_path / "cat.npy").read_bytes()
+    assert not images.looks_like_image(folder / "cat.npy")
+    assert 0 < sum(map(len, fetched)) - (tmp_path / "cat.npy").stat().st_size < 10_000
 
 
 def test_a_sweep_in_a_bucket_survives_the_loss_of_its_disk(photos, sweep, embedded, computed):
@@ -218,10 +263,10 @@ def test_a_wide_head_runs_tile_by_tile_on_several_devices():
         data = conftest.clusters(widths=(4200,), signal=0.1)
         def run():
             return jfsl.evaluate(*data, "library", 5, 1, episodes=2).accuracies
-        choose, chosen = head.choose_tiling, []
-        head.choose_tiling = lambda *sizes: chosen.append(choose(*sizes)) or chosen[-1]
+        choose, chosen = head._fused_adam, []
+        head._fused_adam = lambda *sizes: chosen.append(choose(*sizes)) or chosen[-1]
         tiled = run()
-        head.choose_tiling = lambda *sizes: None
+        head._fused_adam = lambda *sizes: None
         jfsl.memo._code = lambda: "another learner"
         print(all(chosen), abs(tiled - run()).max() < 3)
     """

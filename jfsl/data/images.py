@@ -12,6 +12,7 @@ import pillow_heif
 from jaxtyping import UInt8
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from jfsl import storage
 from jfsl.errors import InputError
 
 MAX_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
@@ -103,7 +104,7 @@ def check(data: bytes) -> None:
 def looks_like_image(path: Path) -> bool:
     """Whether a file's header is an image's, whatever its name says."""
     try:
-        with _explained(), path.open("rb") as file, Image.open(file, formats=FORMATS):
+        with _explained(), storage.open_ranges(path) as file, Image.open(file, formats=FORMATS):
             return True
     except UnreadableImage:
         return False

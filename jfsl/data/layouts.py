@@ -156,7 +156,7 @@ def _archive(file: Path) -> Listing:
             return list(_members(stream, 0))
 
     def read(place: tuple[str, int, int]) -> bytes:
-        with file.open("rb") as stream:
+        with storage.open_ranges(file) as stream:
             stream.seek(place[1])
             return stream.read(place[2])
 

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import itertools
 import os
+import platform
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt64
@@ -19,43 +21,47 @@ from jfsl.runtime import host
 from jfsl.storage import cache_dir
 
 _FILES_PER_TRANSACTION = 512
+_RECALL = "SELECT key FROM files WHERE path = ? AND stamp = ?"
+_REMEMBER = "REPLACE INTO files VALUES (?, ?, ?)"
 Outcome = bytes | UnreadableImage
 
 
 def identify(sources: Sequence[ImageSource]) -> list[Outcome]:
     """Returns each image's content key, or why it cannot be read."""
     keys: list[Outcome] = []
-    with (
-        _memory() as memory,
-        tqdm(desc="Checking", total=len(sources), unit="image", delay=2, leave=False) as bar,
-    ):
+    with tqdm(desc="Checking", total=len(sources), unit="image", delay=2, leave=False) as bar:
         for start in range(0, len(sources), _FILES_PER_TRANSACTION):
-            keys += _identify_page(sources[start : start + _FILES_PER_TRANSACTION], memory)
+            keys += _identify_page(sources[start : start + _FILES_PER_TRANSACTION])
             bar.update(len(keys) - start)
     return keys
 
 
-@contextlib.contextmanager
-def _memory() -> Iterator[sqlite3.Connection]:
-    cache_dir().mkdir(parents=True, exist_ok=True)
-    file = cache_dir() / "files.sqlite"
-    try:
-        with contextlib.closing(sqlite3.connect(file, timeout=60)) as memory:
-            memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, stamp, key)")
-            yield memory
-    except sqlite3.DatabaseError as error:
-        raise OSError(f"Cannot use {file}: {error}. Is its disk full?") from error
+def _with_memory(use: Callable[[sqlite3.Connection], Any]) -> Any:
+    """Gives None if the database cannot be used, as where NFS has no locks. It only saves time."""
+    # Hosts that share a home folder would corrupt one file.
+    file = cache_dir() / "files" / f"{platform.node()}.sqlite"
+    with contextlib.suppress(sqlite3.DatabaseError, OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with contextlib.closing(sqlite3.connect(file, timeout=10)) as memory, memory:
+                memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, stamp, key)")
+                return use(memory)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                file.unlink()
+    return None
 
 
-def _identify_page(sources: Sequence[ImageSource], memory: sqlite3.Connection) -> list[Outcome]:
-    versions, query = [], "SELECT key FROM files WHERE path = ? AND stamp = ?"
+def _identify_page(sources: Sequence[ImageSource]) -> list[Outcome]:
+    versions = []
     for source in sources:
         try:
             place, stamp = examples.version(source)
         except OSError:  # Reading it will say why.
             place, stamp = "", ""
         versions.append((os.fsencode(place), stamp))
-    keys = [(memory.execute(query, version).fetchone() or [None])[0] for version in versions]
+    rows = _with_memory(lambda memory: [memory.execute(_RECALL, v).fetchone() for v in versions])
+    keys: list[Any] = [row and row[0] for row in rows or [None] * len(sources)]
     new = [index for index, key in enumerate(keys) if key is None]
     readers = host.readers(b"://" in versions[0][0])
     # Handing a thread one small file would take as long as reading it.
@@ -66,8 +72,8 @@ def _identify_page(sources: Sequence[ImageSource], memory: sqlite3.Connection) -
     learned = [
         (*versions[i], keys[i]) for i in new if versions[i][1] and isinstance(keys[i], bytes)
     ]
-    with memory:
-        memory.executemany("REPLACE INTO files VALUES (?, ?, ?)", learned)
+    if learned:
+        _with_memory(lambda memory: memory.executemany(_REMEMBER, learned))
     return keys
 
 

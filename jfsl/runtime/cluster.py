@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import jax
 
-# Collectives would time out while a host is still working. The key-value store has no public name.
+# Neither has a public name. Collectives, unlike the key-value store, time out while a host works.
+from jax._src.clusters import ClusterEnv
 from jax._src.distributed import global_state
 
 from jfsl.errors import InputError
 
 Item = TypeVar("Item")
 HEARTBEAT_SECONDS = 20
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _rounds = itertools.count()
 _joined = False  # A cluster that the caller started is the caller's own.
 
@@ -32,40 +32,46 @@ def join(coordinator: str, processes: int, process: int, collectives: bool) -> N
         raise InputError(f"--coordinator takes HOST:PORT, not '{coordinator}'.")
     if not 0 <= process < processes:
         raise InputError(f"--process_id must be 0 to {processes - 1}, not {process}.")
-    # Left alone, the coordinator would listen on every interface.
-    bind = coordinator if host in _LOOPBACK else None
-    _initialise(
-        collectives,
-        coordinator_address=coordinator,
-        num_processes=processes,
-        process_id=process,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=bind,
-    )
+    _initialise(collectives, coordinator, processes, process)
 
 
 def detect(collectives: bool) -> None:
     """Joins the other tasks of a Slurm job, or the other hosts of a TPU pod."""
     # JAX would give a Slurm task one GPU, even if it is the only task on its node.
     alone = os.environ.get("SLURM_NTASKS", "") == os.environ.get("SLURM_STEP_NUM_NODES")
-    try:
-        _initialise(collectives, local_device_ids=[] if alone else None)
-    except ValueError as error:
+    coordinator, processes, process, local = ClusterEnv.auto_detect_unset_distributed_params(
+        coordinator_address=os.environ.get("JAX_COORDINATOR_ADDRESS"),
+        num_processes=None,
+        process_id=None,
+        local_device_ids=[] if alone else None,
+        cluster_detection_method=None,
+        initialization_timeout=300,
+    )
+    if coordinator is None or processes is None or process is None:
         raise InputError(
             "--distributed found neither a Slurm step (use srun) nor a TPU pod. Elsewhere, give "
             "--coordinator, --num_processes and --process_id."
-        ) from error
+        )
+    _initialise(collectives, coordinator, processes, process, local)
 
 
-def _initialise(collectives: bool, **options: Any) -> None:
+def _initialise(
+    collectives: bool, coordinator: str, processes: int, process: int, local: Any = None
+) -> None:
     global _joined
     # The first would swallow SIGTERM. The second opens a port that only training needs.
     jax.config.update("jax_enable_preemption_service", False)
     jax.config.update("jax_cpu_collectives_implementation", "gloo" if collectives else None)
     jax.distributed.initialize(
+        coordinator,
+        processes,
+        process,
+        local,
+        cluster_detection_method="deactivate",
+        # Left alone, the coordinator would listen on every interface.
+        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=HEARTBEAT_SECONDS,
-        **options,
     )
     _joined = True
     jax.devices()  # Every process must take part in this, even one that then fails.
