@@ -13,6 +13,7 @@ from jfsl.features.network import load_networks
 from jfsl.learners import head
 from jfsl.learners.base import Mask
 from jfsl.learners.settings import HeadParams
+from jfsl.models.layers import Conv
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.convolution import max_pool
 from jfsl.runtime.fused_adam import MixedAdam, TiledAdam
@@ -96,6 +97,15 @@ def test_an_accelerators_pooling_is_the_cpus(size, side):
     expected = pooled(x)
     with devices.targeting(platform="gpu"):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), pooled(x), expected)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_cudnns_layout_of_a_kernel_gives_the_same_maps(size):
+    rng = np.random.default_rng(0)
+    kernel, x = rng.random((5, 4, size, size), np.float32), rng.random((2, 7, 6, 4), np.float32)
+    expected = Conv(kernel, None, 2)(x)
+    with devices.targeting(platform="gpu"):
+        np.testing.assert_allclose(Conv(kernel, None, 2)(x), expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class Program:
         # Beside the rounding of 16 bits, that of the faster crop does not show.
         mixed = self.facts["precision"] != "float32"
         self.view = dataclasses.replace(View(*self.facts["view"]), crop_first=mixed)
-        self._batch = _preferred_batch(self.view)
+        self._batch = preferred_batch(self.view)
 
     @property
     def batch_size(self) -> int:
@@ -154,7 +154,7 @@ class Program:
             return self._twin
 
 
-def _preferred_batch(view: View) -> int:
+def preferred_batch(view: View) -> int:
     """A CPU is fastest while a batch's maps stay in its cache, a GPU once launches cost little."""
     halvings = max(224 // view.size, 1).bit_length() - 1
     return min(2 * 4**halvings, 64) if devices.on_cpu() else min(128 * 4**halvings, 1024)
@@ -182,7 +182,7 @@ def _jaxpr(name: str, loaded: Loaded, batch: int) -> Any:
 
 def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
     loaded, target = bundle.load(), devices.target()
-    batch = batch or _preferred_batch(loaded.view)
+    batch = batch or preferred_batch(loaded.view)
     closed = _jaxpr(name, loaded, batch)
     traced = _Traced(closed.jaxpr, devices.replicate(closed.consts), batch, {})
     values = portable = digest(*closed.consts)
@@ -190,7 +190,7 @@ def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
     if not all(loaded.weights_ids) and target != reference:
         # A saved classifier knows such a network by its constants, which differ between devices.
         with devices.targeting(reference):
-            portable = digest(*_jaxpr(name, bundle.load(), _preferred_batch(loaded.view)).consts)
+            portable = digest(*_jaxpr(name, bundle.load(), preferred_batch(loaded.view)).consts)
     # One device's program is the identity, so that features outlive a change of layout.
     shapes = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in traced.weights]
     lowered = programs.lower(traced.embed, shapes, _pixels(batch, loaded.view))

@@ -79,14 +79,14 @@ class Supply:
         self._learner, self._table, self._compiler = learner, table, compiler
         self._use_grams = grams_pay(learner, table, cost)
         fits = 4 * table.rows * sum(table.widths.values()) < devices.memory_budget()
-        self._resident = self._use_grams or fits
+        self.resident = self._use_grams or fits
         self._held: Blocks = ()
-        if self._resident:
+        if self.resident:
             route = _from_grams if self._use_grams else from_blocks
             batched = jax.vmap(functools.partial(route, learner), in_axes=(None, 0, 0))
-            self._gather = devices.spread(batched, shared=1)
+            self.gather = devices.spread(batched, shared=1)
         else:
-            self._gather = devices.spread(jax.vmap(functools.partial(_from_rows, learner)))
+            self.gather = devices.spread(jax.vmap(functools.partial(_from_rows, learner)))
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
@@ -94,7 +94,7 @@ class Supply:
 
     def load(self) -> None:
         """Puts on the device what stays there, unless that has been done."""
-        if self._held or not self._resident:
+        if self._held or not self.resident:
             return
         held: Any = map(self._read_whole, self._table.widths)
         if self._use_grams:
@@ -108,9 +108,9 @@ class Supply:
 
     def __call__(self, support: np.ndarray, queries: np.ndarray) -> Any:
         """A chunk's inputs, for `unpack`."""
-        if self._resident:
-            return self._compiler(self._gather, self._held, support, queries)
-        return self._compiler(self._gather, self._read(support), self._read(queries))
+        if self.resident:
+            return self._compiler(self.gather, self._held, support, queries)
+        return self._compiler(self.gather, self._read(support), self._read(queries))
 
     def _read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         read = self._table.read

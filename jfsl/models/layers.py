@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.runtime import devices, winograd
-from jfsl.runtime.convolution import Maps, plain_convolution
+from jfsl.runtime.convolution import Maps, kernel_layout, plain_convolution
 
 Features = Float[Array, "batch dim"]
 
@@ -25,19 +25,24 @@ class Conv(nnx.Module):
         # The widest layers see maps too small to repay a kernel of four times the size.
         suits = (self.size, stride) == (3, 1) and len(kernel) < 512
         self.winograd = suits and devices.on_cpu() and not devices.mixed_precision()
-        kernel = np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
+        self.layout = kernel_layout()
+        kernel = np.ascontiguousarray(np.einsum(f"OIHW->{self.layout}", kernel))
         self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
         self.bias = nnx.data(bias)
 
     def __call__(self, x: Maps) -> Maps:
-        x = _convolve(x.astype(self.kernel.dtype), self.kernel, self.stride, self.winograd)
+        x = _convolve(
+            x.astype(self.kernel.dtype), self.kernel, self.stride, self.layout, self.winograd
+        )
         return x if self.bias is None else x + self.bias
 
 
 # Jitted, so that the many layers of one shape are traced once.
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _convolve(x: Maps, kernel: Array, stride: int, use_winograd: bool) -> Maps:
-    return winograd.convolve(x, kernel) if use_winograd else plain_convolution(x, kernel, stride)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _convolve(x: Maps, kernel: Array, stride: int, layout: str, use_winograd: bool) -> Maps:
+    if use_winograd:
+        return winograd.convolve(x, kernel)
+    return plain_convolution(x, kernel, stride, layout)
 
 
 class BatchNorm(nnx.Module):

@@ -17,9 +17,14 @@ Kernel = Float[Array, "size size in out"]
 _WINOGRAD_CHANNELS = range(16, 513)
 
 
-def plain_convolution(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    padding = [(len(kernel) // 2,) * 2] * 2
-    layout = ("NHWC", "HWIO", "NHWC")
+def kernel_layout() -> str:
+    """In which order the device's own convolution reads a kernel, without copying it first."""
+    return "OHWI" if devices.target().platform == "gpu" else "HWIO"
+
+
+def plain_convolution(x: Maps, kernel: Array, stride: int, order: str = "HWIO") -> Maps:
+    padding = [(kernel.shape[order.index("H")] // 2,) * 2] * 2
+    layout = ("NHWC", order, "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
 
 

@@ -44,9 +44,9 @@ class Stepper:
         self._optimiser = method.optimiser(train, course.steps)
         self._augment = train.augment and (distort if method.in_bank else jitter)
         self.precision = train.precision or default_precision(model, recipe.size)
-        self._mesh = jax.sharding.Mesh(jax.devices(), ("image",))
+        self.mesh = jax.sharding.Mesh(jax.devices(), ("image",))
         self._teacher = course.teacher()
-        self._taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
+        self.taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
 
     def start(self) -> State:
         params = self._method.extend(weights_of(self._model, nnx.Param))
@@ -61,22 +61,22 @@ class Stepper:
 
     def to_devices(self, batch: HostBatch) -> Input:
         pixels, labels = self._place(batch.pixels, None, "image"), self._place(batch.labels)
-        return Input(pixels, labels, self._taught)
+        return Input(pixels, labels, self.taught)
 
     def lower(self, state: State, batch: Input) -> jax.stages.Lowered:
         """The program overwrites the state that it is given."""
-        return programs.lower(self._step, state, batch, donated=0)
+        return programs.lower(self.step, state, batch, donated=0)
 
     def _replicated(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: self._place(np.asarray(array)), arrays)
 
     def _sharding(self, *axes: str | None) -> jax.NamedSharding:
-        return jax.NamedSharding(self._mesh, jax.P(*axes))
+        return jax.NamedSharding(self.mesh, jax.P(*axes))
 
     def _place(self, array: np.ndarray, *axes: str | None) -> Any:
         return jax.make_array_from_process_local_data(self._sharding(*axes), array)
 
-    def _step(self, state: State, batch: Input) -> tuple[State, Array]:
+    def step(self, state: State, batch: Input) -> tuple[State, Array]:
         gradient, statistics, loss = self.gradient(state, batch)
         updates, moments = self._optimiser.update(gradient, state.moments, state.params)
         params: Any = optax.apply_updates(state.params, updates)

@@ -1,0 +1,188 @@
+"""The programs that an accelerator runs, at the papers' full sizes, as functions and shapes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from common import LIBRARY_WIDTHS
+from flax import nnx
+
+from jfsl.config import load_config
+from jfsl.data.dataset import Dataset
+from jfsl.data.episodes import Setting
+from jfsl.features.program import preferred_batch
+from jfsl.learners.methods import METHODS
+from jfsl.learners.runner import Runner
+from jfsl.learners.supply import Supply, Table, direct_cost, grams_pay
+from jfsl.learners.trained import TRAINABLE, TRAINED
+from jfsl.learners.trained.base import frozen
+from jfsl.models import runs
+from jfsl.models.extractors import HALF, LIBRARY, PRETRAINED, Extractor
+from jfsl.runtime import devices, programs
+from jfsl.training.course import Course, Domain
+from jfsl.training.step import Input, Stepper
+
+EPISODES, ROWS = 600, 12_000  # FC100's test classes have so many images.
+_BANK_WIDTHS = (512,) * 8
+_FAMILIES = ("resnet18", "resnet50", "densenet121", "bit_r50x1", "dinov2_small")
+_IN_BANKS = {
+    "domain": ("sur_meta_dataset", {"backbone": "sur_resnet18", "batch_size": 64}),
+    "film": ("sur_meta_dataset", {"backbone": "sur_resnet18_film", "batch_size": 32}),
+    **dict.fromkeys(("cls", "dense_cls", "robust", "robust_dist"), ("sur_mini_imagenet", {})),
+}
+
+
+class Built(NamedTuple):
+    programs: list[jax.stages.Compiled]  # Each runs once for a batch.
+    batch: int  # Of episodes, images or steps.
+
+
+class Work(NamedTuple):
+    name: str
+    size: str
+    unit: str
+    build: Callable[..., Built]  # Takes `compile(function, *arguments, donated=None)`.
+    tensor_cores: float = 0.95  # The least share of its products that must be on them.
+    fused_attention: bool = False
+
+
+def everything(all_extractors):
+    for name, method in METHODS.items():
+        if method.ensemble:  # These share the program of `single`.
+            continue
+        widths = _BANK_WIDTHS if name == "sur" else LIBRARY_WIDTHS
+        names = [*LIBRARY, *"abc"] if widths is LIBRARY_WIDTHS else "abcdefgh"
+        blocks = dict(zip(names, widths, strict=False))
+        # The others solve Gram matrices, which need float32.
+        share = {"library": 0.95, "single": 0.95, "finetune": 0.95, "ridge": 0.1}.get(name, 0)
+        for shots in (1, 5):
+            build = functools.partial(_learner, method.learner, blocks, Setting(40, shots))
+            yield Work(name, f"40-way {shots}-shot", "episode", build, share)
+    for name in PRETRAINED if all_extractors else _FAMILIES:
+        build = functools.partial(_pretrained, name)
+        yield Work(name, "224 pixels", "image", build, fused_attention="dinov2" in name)
+    for name in ("conv4", "resnet12", "sur_resnet18"):
+        yield Work(name, "84 pixels", "image", functools.partial(_backbone, name))
+    for name in TRAINABLE:
+        course = _course(name)
+        images = f"{_images(course):,} images of {course.recipe.size} pixels"
+        yield Work(name, f"training, {images}", "step", functools.partial(_step, course))
+    for name in TRAINED:
+        build = functools.partial(_trained, _course(name))
+        yield Work(name, "testing, 40-way 5-shot", "episode", build, 0.5)
+
+
+def _learner(learner, widths, setting, compile, dtype=np.float32):
+    """By the route that a sweep takes: a chunk is gathered, and then solved."""
+    (padding,), table = setting.paddings, Table(ROWS, widths, None)
+    cost = direct_cost(EPISODES, padding.support, padding.queries)
+    if learner.on_products and grams_pay(learner.on_products, table, cost):
+        learner = learner.on_products
+    supply, episodes = Supply(learner, table, cost, None), functools.partial(_episodes, setting)
+    runner, budget = Runner(learner, widths, setting.ways, episodes(1)), devices.memory_budget()
+    size, workers = runner.layout(supply, EPISODES, budget)
+    if grams_pay(learner, table, cost):
+        held = [(ROWS, ROWS)] * (1 if learner.input == "products" else len(widths))
+    else:
+        held = [(ROWS, width) for width in widths.values()]
+    held = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in held)
+    while True:
+        chunk = episodes(size)
+        rows = chunk.support, chunk.queries
+        if not supply.resident:
+            rows = [
+                tuple(jax.ShapeDtypeStruct((*r.shape, w), dtype) for w in widths.values())
+                for r in rows
+            ]
+        gather = compile(supply.gather, *[held] * supply.resident, *rows)
+        solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk)
+        try:
+            if size > 1:
+                programs.check_fits(solve, budget // workers)
+            return Built([gather, solve], size)
+        except programs.TooLarge as error:
+            size = programs.smaller_batch(size, error)
+
+
+def _episodes(setting, count):
+    return setting.sample(np.full(100, ROWS // 100), 0, range(count))
+
+
+class _Zeros:
+    def take(self, name, *shape):
+        return np.zeros(shape, np.float32)
+
+    def close(self):
+        return "zeros"
+
+
+def _pretrained(name, compile):
+    return _extractor(PRETRAINED[name].load(name, _Zeros()), compile)
+
+
+def _backbone(name, compile):
+    network = runs.new_backbone(name, 0)
+    network.eval()
+    view = dataclasses.replace(Extractor.view, size=84)
+    return _extractor(Extractor(name, network, view, HALF, HALF, mixed_precision=True), compile)
+
+
+def _extractor(extractor, compile):
+    def embed(network, pixels):
+        return dataclasses.replace(extractor, network=network)(pixels)
+
+    batch, size = preferred_batch(extractor.view), extractor.view.size
+    pixels = jax.ShapeDtypeStruct((batch, size, size, 3), np.uint8)
+    return Built([compile(embed, extractor.network, pixels)], batch)
+
+
+class _FromScratch(Course):
+    """Random weights stand in for the runs that FiLM and distillation build on."""
+
+    def new_model(self, members=0):
+        recipe = dataclasses.replace(self.recipe, members=members or self.recipe.members)
+        backbone = runs.new_backbone(recipe.backbone, nnx.Rngs(0), recipe.members)
+        return self.method.model(recipe, backbone, nnx.Rngs(0))
+
+    def teacher(self):
+        taught = self.recipe.method == "robust_dist"
+        return frozen(self.new_model(self.config.train.members), {}) if taught else None
+
+
+def _course(name):
+    file, fields = _IN_BANKS.get(name, (f"train_ilsvrc:{name},40,5", {}))
+    config = load_config(file)
+    config.train.update(
+        {"lr": 0.01, "steps": 1000, "check_every": 100} | fields, method=name, init=""
+    )
+    classes = 64 if file == "sur_mini_imagenet" else 1000
+    listing = {str(label): dict.fromkeys(map(str, range(20))) for label in range(classes)}
+    episodes = config.episodes
+    setting = Setting(episodes.ways[0], episodes.shots[0], episodes.queries)
+    return _FromScratch(config, [Domain(*[Dataset("synthetic", listing)] * 2)], setting, "run")
+
+
+def _images(course):
+    (padding,) = course.setting.paddings
+    plain = course.config.train.batch_size * course.recipe.members
+    return padding.support + padding.queries if course.method.episodic else plain
+
+
+def _step(course, compile):
+    stepper, size = Stepper(course, course.new_model()), course.recipe.size
+    state, shape = stepper.start(), (course.method.episodes_per_step, _images(course))
+    pixels = jax.ShapeDtypeStruct((*shape, size, size, 3), np.uint8)
+    batch = Input(pixels, jax.ShapeDtypeStruct(shape, np.int32), stepper.taught)
+    stepper.mesh = jax.sharding.Mesh([compile.device], stepper.mesh.axis_names)
+    return Built([compile(stepper.step, state, batch, donated=0)], 1)
+
+
+def _trained(course, compile):
+    method, model = course.method, course.new_model()
+    widths = {"run": math.prod(method.input_shape(course.recipe, model))}
+    dtype = np.uint8 if method.input == "pixels" else np.float32
+    return _learner(method.learner(course.recipe, model), widths, course.setting, compile, dtype)
