@@ -29,7 +29,7 @@ class Case(NamedTuple):
     flops: float = 0  # If ours needs far less arithmetic than the peer's way.
 
 
-def _episodes(method, file, width, ways, shots, count, peer, **limits):
+def episodes_case(method, file, width, ways, shots, count, peer, **limits):
     fields = {"datasets": str(file), "methods": method, "episodes.count": count}
     if ways:
         fields |= {"episodes.ways": ways, "episodes.shots": shots}
@@ -47,11 +47,11 @@ def heads(scratch, gpu, short):
     for shots in (1, 5):
         count = (600 if shots == 1 else 192) if gpu else 4
         moved = 24 * width * 1024 * 100  # A step reads and writes each weight and its two moments.
-        yield _episodes("library", file, width, 40, shots, count, "head", moved=moved)
+        yield episodes_case("library", file, width, 40, shots, count, "head", moved=moved)
         once = {"moved": 4 * width * 3000 / 600, "flops": width * 3000**2 / 600}
-        yield _episodes("library_span", file, width, 40, shots, 600, "head", **once)
+        yield episodes_case("library_span", file, width, 40, shots, 600, "span", **once)
     if not short:
-        yield _episodes("single_span", file, width, 20, 3, 600, "", moved=0)
+        yield episodes_case("single_span", file, width, 20, 3, 600, "", moved=0)
         search = {"search.steps": "50,100", "search.hidden": "0,256", "search.gamma": "0.1,0.5"}
         narrow = features_file(scratch / "narrow.npz", [384])
         fields = {"datasets": str(narrow), "episodes.ways": 5, "episodes.count": 20} | search
@@ -62,14 +62,14 @@ def learners(scratch, gpu, short):
     bank = features_file(scratch / "bank.npz", [512] * 8)
     for method, (ways, shots) in itertools.product(("ncc", "sur", "ridge"), ((5, 1), (40, 5))):
         count = 6000 if gpu or ways == 5 else 200 if method == "ridge" else 600
-        yield _episodes(method, bank, 4096, ways, shots, count, method)
+        yield episodes_case(method, bank, 4096, ways, shots, count, method)
     large_classes = features_file(scratch / "large_classes.npz", [512] * 8, 60, 120)
-    yield _episodes("sur", large_classes, 4096, 0, 0, 600, "sur")
+    yield episodes_case("sur", large_classes, 4096, 0, 0, 600, "sur")
     if not gpu:
         one = features_file(scratch / "one.npz", [512])
         for method, ways in itertools.product(("nearest_mean", "finetune"), (5, 20)):
             count = 6000 if method == "nearest_mean" else 300
-            yield _episodes(method, one, 512, ways, 5, count, "easyfsl")
+            yield episodes_case(method, one, 512, ways, 5, count, "easyfsl")
 
 
 def extraction(scratch, gpu, short):
@@ -77,30 +77,34 @@ def extraction(scratch, gpu, short):
     folder = photo_folder(scratch / "photos", classes, per_class, (500, 375))
     alone = ("resnet18", "resnet50", "densenet121") if short else (*LIBRARY, *OTHER_ARCHITECTURES)
     for names in (LIBRARY, *([name] for name in alone)):
-        fields = {"datasets": str(folder), "extractors": ",".join(names), "methods": "ncc"}
-        fields |= {"episodes.ways": 5, "episodes.shots": 1, "episodes.queries": per_class - 1}
-        title = "the whole library" if names is LIBRARY else names[0]
-        yield Case(f"JPEGs through {title}", "extract", classes * per_class, fields, "extract")
+        yield extraction_case(folder, names, classes * per_class)
+
+
+def extraction_case(folder, names, count):
+    fields = {"datasets": str(folder), "extractors": ",".join(names), "methods": "ncc"}
+    fields |= {"episodes.ways": 5, "episodes.shots": 1, "episodes.queries": 19}
+    title = "the whole library" if names is LIBRARY else names[0]
+    return Case(f"JPEGs through {title}", "extract", count, fields, "extract")
+
+
+def training_case(method, network, config, folder, steps, peer="train", **more):
+    """A step's time is that of the second half of a run."""
+    fields = {"datasets": str(folder), "methods": "ncc", "train.method": method}
+    fields |= {"train.init": "", "train.test_share": 0, "train.test_on": "", "train.layers": ""}
+    budget = 2 * steps * (4 if method == "maml" else 1)
+    fields |= {"train.steps": budget, "train.check_every": budget, "train.valid_episodes": 1}
+    fields |= {name.replace("__", "."): value for name, value in more.items()}
+    return Case(f"a step of {method}, {network}", "train", steps, fields, peer, config)
 
 
 def training(scratch, gpu, short):
-    """A step's time is that of the second half of a run."""
-    small = str(photo_folder(scratch / "small", 20, 20, (105, 105)))
-    large = str(photo_folder(scratch / "large", 20, 20, (500, 375)))
-
-    def case(method, network, config, folder, steps, peer="train", **more):
-        fields = {"datasets": folder, "methods": "ncc", "train.method": method}
-        fields |= {"train.init": "", "train.test_share": 0, "train.test_on": "", "train.layers": ""}
-        budget = 2 * steps * (4 if method == "maml" else 1)
-        fields |= {"train.steps": budget, "train.check_every": budget, "train.valid_episodes": 1}
-        fields |= {name.replace("__", "."): value for name, value in more.items()}
-        return Case(f"a step of {method}, {network}", "train", steps, fields, peer, config)
-
+    small = photo_folder(scratch / "small", 20, 20, (105, 105))
+    large = photo_folder(scratch / "large", 20, 20, (500, 375))
     for method in BASELINES[:1] if short else BASELINES:
         steps = (100 if gpu else 10) * (1 if method == "maml" else 5)
-        yield case(method, "Conv4", f"train_omniglot:{method}", small, steps)
+        yield training_case(method, "Conv4", f"train_omniglot:{method}", small, steps)
     steps = 200 if gpu else 10
-    yield case("baseline", "ResNet18 from JPEGs", "train_ilsvrc:baseline", large, steps)
+    yield training_case("baseline", "ResNet18 from JPEGs", "train_ilsvrc:baseline", large, steps)
     if not short:
         for method, backbone in (
             ("domain", "sur_resnet10_small"),
@@ -108,7 +112,7 @@ def training(scratch, gpu, short):
         ):
             own = {"train__backbone": backbone, "train__size": 32, "train__members": 4}
             own |= {"train__rotations": False, "train__augment": True}
-            yield case(method, backbone, "train_omniglot", small, steps, "", **own)
+            yield training_case(method, backbone, "train_omniglot", small, steps, "", **own)
 
 
 def commands(scratch, gpu, short):

@@ -66,7 +66,8 @@ def call(case, workdir):
 
 def _summary(result):
     result = next(iter(result.values())) if isinstance(result, dict) else result
-    return {"seconds": result.seconds, "accuracy": result.accuracy}
+    accuracies = result.accuracies.tolist()
+    return {"seconds": result.seconds, "accuracy": result.accuracy, "accuracies": accuracies}
 
 
 def _training_seconds(workdir, steps):

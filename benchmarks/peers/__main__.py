@@ -3,7 +3,8 @@ import sys
 
 from cases import Case
 
-from peers import episodes, extraction, training
+import peers.cases
+from peers import extraction
 from peers.timing import machine
 
 
@@ -13,9 +14,7 @@ def prepare(folder, names):
 
 
 def measure(cases, short):
-    modules = {"episodes": episodes, "extract": extraction, "train": training}
-    for case in map(Case._make, cases):
-        yield modules[case.kind].measure(case, short) if case.peer else {}
+    return (peers.cases.measure(Case._make(case), short) for case in cases)
 
 
 for result in {"prepare": prepare, "measure": measure}[sys.argv[1]](*json.loads(sys.argv[2])):

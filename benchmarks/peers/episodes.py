@@ -29,9 +29,11 @@ def _measure(method, file, ways, shots, count):
 
     def load():
         own = [block.to(DEVICE) for block in blocks]
-        transform = {"head": torch.clone, "ridge": solvers.compress}.get(method, solvers.unit)
+        transform = {"head": torch.clone, "span": torch.clone, "ridge": solvers.compress}.get(
+            method, solvers.unit
+        )
         own = [transform(block) for block in own]
-        return torch.hstack(own)[None] if method in ("head", "ncc") else torch.stack(own)
+        return torch.hstack(own)[None] if method in ("head", "span", "ncc") else torch.stack(own)
 
     loading, table = min((timed(load) for _ in range(2)), key=lambda result: result[0])
     if not ways:
@@ -56,7 +58,7 @@ def _measure(method, file, ways, shots, count):
         return seconds / repeats / size, 100 * torch.stack(accuracies).mean().item()
 
     if method == "head":
-        sizes, plain = [16 if GPU else 1], functools.partial(solve, compiled=False)
+        sizes, plain = [16 if GPU else 1], functools.partial(solve, whole=False)
     else:
         sizes, plain = [(4, 16), (64, 256), (256, 512), (1000, 3000)][2 * GPU + (ways < 10)], solve
     work = flops(lambda: run(1, plain))

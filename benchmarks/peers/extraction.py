@@ -8,7 +8,7 @@ import torch
 import torchvision
 from torchvision import transforms
 
-from peers.timing import CORES, DEVICE, GPU, flops, timed
+from peers.timing import CORES, DEVICE, GPU, compiled, flops, timed
 
 LAYOUT = {"memory_format": torch.channels_last, "dtype": torch.float16 if GPU else torch.float32}
 
@@ -27,8 +27,8 @@ def build(name):
 
 
 def write_random_weights(folder, names):
-    Path(folder).mkdir()
-    for name in names:
+    Path(folder).mkdir(exist_ok=True)
+    for name in (name for name in names if not any(Path(folder).glob(f"{name}*"))):
         model = build(name)
         if name == "dinov2_small":
             model.save_pretrained(Path(folder, name))
@@ -45,7 +45,7 @@ def normalise(pixels, dtype=torch.float32):
 
 
 @functools.cache
-def _network(name, compiled):
+def _network(name, short):
     model = build(name).eval().requires_grad_(False)
     work = flops(lambda: model(torch.zeros(1, 3, 224, 224)))
     if GPU and "net" in name:
@@ -53,13 +53,13 @@ def _network(name, compiled):
 
         model = fuse(model)
     model = model.to(DEVICE, **LAYOUT)
-    return torch.compile(model, dynamic=False) if compiled else model, work
+    return model if short else compiled(model), work
 
 
 def measure(case, short):
     """The short form leaves out torch.compile, which takes minutes for the DenseNets."""
     names = case.fields["extractors"].split(",")
-    models, work = zip(*(_network(name, GPU and not short) for name in names), strict=True)
+    models, work = zip(*(_network(name, short) for name in names), strict=True)
     steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()]
     images = torchvision.datasets.ImageFolder(case.fields["datasets"], transforms.Compose(steps))
 

@@ -3,12 +3,10 @@
 `support` and `queries` are [episode, block, image, dim], and `targets` [episode, image, way].
 """
 
-import functools
-
 import torch
 import torch.nn.functional as F
 
-from peers.timing import GPU, mixed_precision
+from peers.timing import COMPILES, compiled, mixed_precision
 
 
 def unit(x):
@@ -31,7 +29,7 @@ def _head_loss(weights, x, targets):
     return cross_entropy(_head_logits(weights, x), targets) / x.shape[1] + 0.1 * penalty
 
 
-@functools.partial(torch.compile, dynamic=False)
+@compiled
 def _head_step(weights, moments, count, x, targets):
     """Compiled whole, so that the penalty's gradient and Adam are one kernel."""
     count += 1
@@ -41,12 +39,12 @@ def _head_step(weights, moments, count, x, targets):
         weight -= 5e-4 * first / (1 - 0.9**count) / ((second / (1 - 0.999**count)).sqrt() + 1e-8)
 
 
-def head(support, targets, queries, compiled=GPU):
+def head(support, targets, queries, whole=COMPILES):
     """The full library's settings at 40 ways."""
     x, (episodes, _, ways), dim = support[:, 0], targets.shape, support.shape[-1]
     shapes = ((dim, dim, 1024), (dim, 1, 1024), (1024, 1024, ways), (1024, 1, ways))
     weights = [x.new_empty(episodes, *shape).uniform_(-(n**-0.5), n**-0.5) for n, *shape in shapes]
-    if compiled:
+    if whole:
         moments, count = [[torch.zeros_like(w) for _ in range(2)] for w in weights], x.new_zeros(())
         for _ in range(100):
             _head_step(weights, moments, count, x, targets)
@@ -60,8 +58,62 @@ def head(support, targets, queries, compiled=GPU):
         return _head_logits(weights, queries[:, 0])
 
 
+def _span_logits(first_layer, b1, w2, b2, gain):
+    return gain * ((first_layer + b1) / gain).tanh() @ w2 + b2
+
+
+def _norm(x, y=None):
+    return (x * (x if y is None else y)).sum((1, 2), keepdim=True).abs().sqrt()
+
+
+@compiled
+def _span_step(weights, velocity, lr, gram, inverse, targets, gain):
+    def loss(*parts):
+        error = cross_entropy(_span_logits(*parts, gain), targets) / gram.shape[1]
+        return error + 0.1 * _norm(parts[2]).sum()
+
+    a, _, w2, _ = weights
+    first_layer = gram @ a
+    data, b1, slope, b2 = torch.func.grad(loss, (0, 1, 2, 3))(first_layer, *weights[1:])
+    norm = _norm(a, first_layer)
+    w1 = inverse @ (data + 0.1 * a / norm)
+    direction = w1 * norm / _norm(w1, gram @ w1), b1, slope * _norm(w2) / _norm(slope), b2
+    velocity = [(v + d) / 2 for v, d in zip(velocity, direction, strict=True)]
+    return [w - lr * v for w, v in zip(weights, velocity, strict=True)], velocity
+
+
+def span(support, targets, queries):
+    x, (episodes, images, ways) = support[:, 0], targets.shape
+    gram = x @ x.mT
+    scale = gram.diagonal(0, 1, 2).mean(1)[:, None, None]
+    damping = 0.3 * (scale - gram.mean((1, 2), keepdim=True)) + 3e-4 * scale
+    inverse = torch.linalg.inv_ex(gram + damping * torch.eye(images, device=x.device))[0]
+    steps = torch.arange(ways, device=x.device)
+    codes = (2 / ways) ** 0.5 * torch.cos(torch.pi * (steps[:, None] + 0.5) * steps[1:] / ways)
+    a = inverse @ (goals := targets @ codes)
+    a *= 6 * (_norm(goals) / _norm(goals, gram @ a)) ** 2
+    balance = (_norm(a, gram @ a) / (ways - 1) ** 0.5).sqrt().clamp(min=6 / 32)
+    zeros = [x.new_zeros(episodes, 1, width) for width in (ways - 1, ways)]
+    weights, gain = [a / balance, zeros[0], codes.T * balance, zeros[1]], 32 / (ways - 1) ** 0.5
+    velocity = list(map(torch.zeros_like, weights))
+    for lr in torch.linspace(0.1, 0.01, 10, device=x.device):
+        weights, velocity = _span_step(weights, velocity, lr, gram, inverse, targets, gain)
+    return _span_logits(queries[:, 0] @ (x.mT @ weights[0]), *weights[1:], gain)
+
+
 def ncc(support, targets, queries):
     return queries[:, 0] @ unit(targets.mT @ support[:, 0]).mT
+
+
+def _sur_logits(alpha, norms, products):
+    shares = alpha.sigmoid().square()
+    mixed = (shares @ products.flatten(2)).view(len(products), *products.shape[2:])
+    return mixed * (10 * (shares @ norms * shares.sum(2, keepdim=True)).rsqrt())
+
+
+@compiled
+def _sur_loss(alpha, norms, products, targets):
+    return cross_entropy(_sur_logits(alpha, norms, products), targets) / targets.shape[1]
 
 
 def sur(support, targets, queries):
@@ -71,17 +123,12 @@ def sur(support, targets, queries):
     alpha = support.new_zeros(len(support), 1, support.shape[1], requires_grad=True)
     adadelta = torch.optim.Adadelta([alpha], 3000 / targets.shape[2])
 
-    def logits(products):
-        shares = alpha.sigmoid().square()
-        mixed = (shares @ products.flatten(2)).view(len(products), *products.shape[2:])
-        return mixed * (10 * (shares @ norms * shares.sum(2, keepdim=True)).rsqrt())
-
     for _ in range(40):
         adadelta.zero_grad()
-        (cross_entropy(logits(products), targets) / targets.shape[1]).backward()
+        _sur_loss(alpha, norms, products, targets).backward()
         adadelta.step()
     with torch.no_grad():
-        return logits(queries @ centroids.mT)
+        return _sur_logits(alpha, norms, queries @ centroids.mT)
 
 
 def compress(blocks):

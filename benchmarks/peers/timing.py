@@ -11,6 +11,18 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 torch.backends.cudnn.benchmark = True
+torch.set_float32_matmul_precision("high" if GPU else "highest")
+# The variable is for rehearsing a GPU's run.
+COMPILES = GPU or bool(os.environ.get("PEERS_COMPILE"))
+
+
+def compiled(function, **options):
+    return torch.compile(function, dynamic=False, **options) if COMPILES else function
+
+
+def name():
+    processor = f"{CORES} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{torch.cuda.get_device_name()} and {processor}" if GPU else processor
 
 
 def timed(function):
@@ -23,7 +35,7 @@ def timed(function):
 
 def flops(function):
     """Of products and convolutions, done directly."""
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
         function()
     return counter.get_total_flops()
 
@@ -48,12 +60,11 @@ def machine():
 
     side = 8192 if GPU else 2048
     source, target = torch.randn(2, 2**28 if GPU else 2**27, device=DEVICE)
-    processor = f"{CORES} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()})"
     # On some processors, PyTorch's products are far from the limit.
     wide = max(torchs := rate(torch.float32), 0 if GPU else xlas_rate())
     return {
         "gpu": GPU,
-        "name": f"{torch.cuda.get_device_name()} and {processor}" if GPU else processor,
+        "name": name(),
         "flops": wide,
         "other_flops": rate(torch.bfloat16) if GPU else torchs,
         "bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)),

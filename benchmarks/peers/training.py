@@ -8,7 +8,7 @@ from torchvision import transforms
 
 from peers import baselines
 from peers.extraction import normalise
-from peers.timing import CORES, DEVICE, GPU, flops, mixed_precision, timed
+from peers.timing import CORES, DEVICE, GPU, compiled, flops, mixed_precision, timed
 
 WARM_UP = 50 if GPU else 3
 
@@ -50,7 +50,7 @@ def measure(case, short):
     # The counter's hooks do not survive gradients that are taken inside a forward pass.
     adapts = method in ("maml", "meta_transfer")
     work = 0 if adapts else flops(lambda: step(model))
-    loss = torch.compile(model, mode="reduce-overhead") if GPU and not adapts else model
+    loss = model if adapts else compiled(model, mode="reduce-overhead")
     for _ in range(WARM_UP):
         step(loss)
     seconds, _ = timed(lambda: [step(loss) for _ in range(case.count)])
