@@ -25,8 +25,9 @@ ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 # What a usual GPU image lacks, beside Python 3.12, JAX, Flax, PyTorch and the scientific stack.
 TRAVELLING = (
-    *("array-record", "grain", "ml-collections", "pathlib-abc", "pillow-heif", "platformdirs"),
+    *("array-record", "grain", "ml-collections", "pathlib-abc", "platformdirs"),
     *("pooch", "portpicker", "tensorboardx", "universal-pathlib"),
+    "pillow-heif==1.1.1",  # The newest also needs the newest Pillow.
 )
 HEADER = ("Work", "jfsl, ms", "PyTorch, ms", "Ratio", "Target", "jfsl alone", "Against float32")
 
@@ -106,17 +107,20 @@ def save(folder, table):
     for name, text in (("table.json", json.dumps(table)), ("table.md", "\n".join(lines) + "\n")):
         (folder / "partial").write_text(text)
         (folder / "partial").replace(folder / name)
-    print(lines[-1], flush=True)
 
 
 def measure(table, flags, scratch, deadline):
     import gpu_rows
 
     ours, theirs = Worker(deadline), Worker(deadline)
-    machine = theirs(gpu_rows.machine)
-    if "error" in machine:
-        raise SystemExit(f"PyTorch does not start: {machine['error']}")
-    table["machine"] = machine["name"] + ", as a rehearsal" * (not machine["gpu"])
+    machine, device = theirs(gpu_rows.machine), ours(gpu_rows.jax_device)
+    if "error" in machine | device or machine["gpu"] != device["gpu"]:
+        raise SystemExit(
+            f"PyTorch and JAX must both see the GPU, but found {machine} and {device}."
+        )
+    table["machine"] = f"{machine['name']}, {device['name']}" + ", as a rehearsal" * (
+        not machine["gpu"]
+    )
     for title, target, make, setting in gpu_rows.rows(scratch, machine["gpu"]):
         done = title in table["rows"] and "error" not in json.dumps(table["rows"][title])
         if done or not any(word in title for word in flags.words or [""]):
@@ -130,6 +134,7 @@ def measure(table, flags, scratch, deadline):
         if target:
             row["peer"] = theirs(gpu_rows.theirs, case, setting)
             save(flags.output, table)
+        print(*cells(title, row), sep=" | ", flush=True)
 
 
 def main():

@@ -31,10 +31,10 @@ def rows(scratch, gpu):
     def resnet18():
         fields = {"episodes__queries": 1, "train__size": 224 if gpu else 32}
         config = "train_ilsvrc:baseline"
-        return training_case("baseline", "", config, photos(), 200 if gpu else 2, **fields)
+        return training_case("baseline", "", config, photos(), 200 if gpu else 10, **fields)
 
     def conv4():
-        return training_case("protonet", "", "train_omniglot", small(), 500 if gpu else 2)
+        return training_case("protonet", "", "train_omniglot", small(), 500 if gpu else 10)
 
     nine = "The nine networks, from JPEG files"
     yield "Exact head, 40-way 1-shot", "3×, 12 s", episodes("library", 1, "head"), {}
@@ -68,6 +68,12 @@ def machine():
     return {"gpu": timing.GPU, "name": timing.name()}
 
 
+def jax_device():
+    import jax
+
+    return {"gpu": jax.default_backend() == "gpu", "name": f"jax {jax.__version__}"}
+
+
 def write_weights(case):
     from peers import extraction
 
@@ -84,9 +90,9 @@ def theirs(case, setting):
 
 def ours(case, setting):
     """Times it, and says how its fast paths fared against float32."""
-    import jax
     import ours
 
+    from jfsl.evaluation.results import half_interval
     from jfsl.features import program
     from jfsl.learners import runner
     from jfsl.runtime import first_use
@@ -97,14 +103,16 @@ def ours(case, setting):
             stack.enter_context(mock.patch.object(runner, "_ACCELERATOR_BYTES", chunk))
         if batch := setting.get("batch"):
             stack.enter_context(mock.patch.object(program, "preferred_batch", lambda view: batch))
-        result = ours.measure(case, runs=int(case.kind != "extract"))
+        # A second run leaves out the libraries' own start, as the peer's warming up does.
+        quick = case.kind == "episodes" and case.fields["methods"] != "library"
+        result = ours.measure(case, runs=0 if case.kind == "extract" else 1 + quick)
     new = {key[1]: fault for key, fault in first_use.faults.items() if key not in before}
     checks = [f"{name} FAILS: it {fault}" for name, fault in new.items() if fault]
     checks += [f"{len(new)} check(s) at first use pass"] * (bool(new) and not checks)
     if case.kind == "episodes" and not setting:
         with mock.patch.dict(os.environ, JFSL_PRECISION="float32"):
             exact = ours.measure(case._replace(count=min(case.count, 40)), runs=1)
-        pairs = zip(result["accuracies"], exact["accuracies"], strict=False)
-        moved = np.mean([fast - exact for fast, exact in pairs])
-        checks.append(f"accuracy {moved:+.3f}" + " FAILS" * (abs(moved) > 0.1))
-    return result | {"check": "; ".join(checks) + f" (on {jax.default_backend()})"}
+        moved = np.subtract(result["accuracies"][:40], exact["accuracies"])
+        mean, half = float(moved.mean()), half_interval(moved)
+        checks.append(f"accuracy {mean:+.3f} ± {half:.3f}" + " FAILS" * (abs(mean) > 0.1 + half))
+    return result | {"check": "; ".join(checks) or "checked in an earlier row"}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from peers import solvers
-from peers.timing import DEVICE, GPU, flops, timed
+from peers.timing import COMPILES, DEVICE, GPU, flops, timed
 
 QUERIES = 15
 
@@ -51,7 +51,7 @@ def _measure(method, file, ways, shots, count):
         return (scores.argmax(2) == answers).float().mean()
 
     def trial(size):
-        if GPU or method != "head":
+        if COMPILES or method != "head":
             run(size)
         repeats = 2 if method == "head" else max(min(count, 1024 if GPU else 64) // size, 3)
         seconds, accuracies = timed(lambda: [run(size) for _ in range(repeats)])

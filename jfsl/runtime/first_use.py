@@ -32,7 +32,7 @@ def passes(
     target = devices.target()
     if target.platform != jax.default_backend():  # Such a program is only compiled, never run.
         return True
-    key = (storage.cache_dir(), name, target, *causes)
+    key = (storage.cache_dir(), name, target, ascii(causes))
     if key not in faults:
         # A new thread is outside of whatever trace the caller is in.
         with ThreadPoolExecutor(1) as pool:

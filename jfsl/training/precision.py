@@ -16,8 +16,8 @@ from jfsl.models.state import Weights, weights_of, with_weights
 from jfsl.runtime import devices, first_use
 from jfsl.runtime.products import tensor_cores
 
-# Of the features and of their gradient. Rounding flips some ReLUs, which moves the second far more.
-_TOLERANCES = (0.1, 0.6)
+# Of the features and of their gradient. Ours move by 0.01 and up to 0.4, as rounding flips ReLUs.
+_TOLERANCES = (0.05, 0.6)
 
 
 def default_precision(model: Model, size: int) -> str:
