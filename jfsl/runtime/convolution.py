@@ -30,9 +30,11 @@ def plain_convolution(x: Maps, kernel: Array, stride: int, order: str = "HWIO") 
 
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
-    if not devices.on_cpu() or x.dtype != jnp.float32:
+    if not devices.on_cpu():
         return plain_convolution(x, kernel, stride)
-    return _on_cpu(x, kernel, stride)
+    # As on tensor cores, 16-bit operands are summed in float32.
+    with jax.default_matmul_precision("float32"):
+        return _on_cpu(x.astype(jnp.float32), kernel.astype(jnp.float32), stride).astype(x.dtype)
 
 
 def _suits_winograd(kernel: Kernel, stride: int) -> bool:
