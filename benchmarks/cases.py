@@ -49,7 +49,7 @@ def heads(scratch, gpu, short):
         moved = 24 * width * 1024 * 100  # A step reads and writes each weight and its two moments.
         yield episodes_case("library", file, width, 40, shots, count, "head", moved=moved)
         once = {"moved": 4 * width * 3000 / 600, "flops": width * 3000**2 / 600}
-        yield episodes_case("library_span", file, width, 40, shots, 600, "span", **once)
+        yield episodes_case("library_span", file, width, 40, shots, 600, "head", **once)
     if not short:
         yield episodes_case("single_span", file, width, 20, 3, 600, "", moved=0)
         search = {"search.steps": "50,100", "search.hidden": "0,256", "search.gamma": "0.1,0.5"}
