@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from common import load_features
 
 import jfsl
 from jfsl.evaluation.results import half_interval
@@ -37,7 +38,7 @@ CANDIDATES = {
 
 class Bench:
     def __init__(self, files, workdir, episodes):
-        self.data = {file.stem: dict(np.load(file)) for file in files}
+        self.data = {file.stem: load_features(file) for file in files}
         self.workdir, self.episodes = workdir, episodes
 
     @functools.cache  # noqa: B019 (there is one bench, for the whole run)

@@ -10,13 +10,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+from common import load_features
 from matplotlib.figure import Figure
 
 from jfsl.data.episodes import Setting
-from jfsl.features.network import batch_size, load_networks
-from jfsl.learners.methods import METHODS
+from jfsl.features.network import load_networks
 from jfsl.prediction import model
-from jfsl.prediction.solver import Solver
 from jfsl.report.terminal import print_table
 from jfsl.runtime import host
 
@@ -24,25 +23,20 @@ BINS = 15
 DEFAULT = model.DEFAULT_EXTRACTORS
 
 
-@functools.cache
-def solver(widths, ways):
-    return Solver(METHODS["ridge"], dict(widths), ways)
-
-
 def trials(arrays, extractors, ways, shots, count):
     """Yields each episode's probabilities, labels, and flags of listed and unlisted classes."""
     labels = np.unique(arrays["labels"], return_inverse=True)[1]
     episodes = Setting(ways, shots).sample(np.bincount(labels), 0, range(count))
-    shared = solver(tuple((name, arrays[name].shape[1]) for name in extractors), ways)
-    for support, queries in zip(episodes.support, episodes.queries, strict=True):
-        strangers = np.flatnonzero(~np.isin(labels, labels[support]))[::30]
-        own, listed, unlisted = (
-            tuple(arrays[name][rows] for name in extractors)
-            for rows in (support, queries, strangers)
+    for episode in map(episodes.take, range(count)):
+        strangers = np.flatnonzero(~np.isin(labels, labels[episode.support]))[::30]
+        own = {name: arrays[name][episode.support] for name in extractors}
+        listed, unlisted = (
+            tuple(np.asarray(arrays[name][rows]) for name in extractors)
+            for rows in (episode.queries, strangers)
         )
-        fitted, _ = model.fit_solver(shared, own, np.arange(ways), episodes.support_labels[0])
+        fitted = model.fit_features(own, episode.support_labels, "ridge", enough=0).model
         flags = fitted.unfamiliar(listed), fitted.unfamiliar(unlisted)
-        yield fitted.probabilities(listed), episodes.query_labels[0], *flags
+        yield fitted.probabilities(listed), episode.query_labels, *flags
 
 
 def measure(*arguments):
@@ -59,10 +53,11 @@ def measure(*arguments):
 def milliseconds(name, batches=20):
     """A network's own time for one image, with every core busy as in extraction."""
     (network,) = load_networks(name)
-    pixels = np.zeros((batch_size(), 224, 224, 3), np.uint8)
-    np.asarray(network(pixels))
+    program = network.program
+    pixels = np.zeros((program.batch_size, 224, 224, 3), np.uint8)
+    np.asarray(program(pixels)[0])
     started = time.perf_counter()
-    list(host.in_threads(lambda _: np.asarray(network(pixels)), range(batches), host.cores()))
+    list(host.in_threads(lambda _: np.asarray(program(pixels)[0]), range(batches), host.cores()))
     return 1e3 * (time.perf_counter() - started) / (batches * len(pixels))
 
 
@@ -70,13 +65,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--plot", type=Path, required=True)
+    parser.add_argument("--classes", type=int, default=500, help="in all episodes of a setting")
     flags = parser.parse_args()
-    data = {file.stem: dict(np.load(file)) for file in flags.files}
+    data = {file.stem: load_features(file) for file in flags.files}
 
     figure, rows = Figure((7.5, 3.4), layout="constrained"), []
     panels = dict(zip((5, 20), figure.subplots(1, 2), strict=True))
     for name, (ways, shots) in itertools.product(data, ((5, 1), (5, 5), (20, 5))):
-        accuracy, error, *flagged, curve = measure(data[name], DEFAULT, ways, shots, 500 // ways)
+        accuracy, error, *flagged, curve = measure(
+            data[name], DEFAULT, ways, shots, flags.classes // ways
+        )
         shares = (f"{share:.1%}" for share in flagged)
         rows.append((name, f"{ways}-way {shots}-shot", f"{accuracy:.1%}", f"{error:.3f}", *shares))
         if shots == 5:
@@ -97,7 +95,9 @@ def main():
             *(f"{each:.1%}" for each in (*scores, np.mean(scores))),
         )
         for chosen in (*([name] for name in blocks), *pairs, blocks)
-        for scores in [[measure(arrays, chosen, 20, 3, 25)[0] for arrays in data.values()]]
+        for scores in [
+            [measure(arrays, chosen, 20, 3, flags.classes // 20)[0] for arrays in data.values()]
+        ]
     ]
     print_table(("extractors, at 20-way 3-shot", "ms", *data, "mean"), rows)
 

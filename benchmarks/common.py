@@ -58,6 +58,15 @@ def features_file(path, widths, classes=100, per_class=30):
     return path
 
 
+def load_features(path):
+    """The blocks that features.py stored, with their specs, and their labels."""
+    from jfsl.data.sources import open_path
+    from jfsl.data.stored import read_blocks
+
+    dataset = open_path(path)
+    return {"labels": dataset.labels, **read_blocks(dataset)}
+
+
 def photo_folder(root, classes, per_class, size=(667, 500), seed=0):
     """JPEG files of smooth shapes under grain, which decode about as slowly as photos."""
     grain = np.random.default_rng(seed).integers(0, 24, (*size[::-1], 3), np.uint8)

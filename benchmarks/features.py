@@ -6,8 +6,6 @@ python benchmarks/features.py FOLDER... --output features
 import argparse
 from pathlib import Path
 
-import numpy as np
-
 import jfsl
 from jfsl.data.sources import open_dataset
 
@@ -18,12 +16,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--extractors", default=EXTRACTORS)
     flags = parser.parse_args()
     flags.output.mkdir(parents=True, exist_ok=True)
     for folder in flags.folders:
         dataset = open_dataset(folder).cut(seed=0, max_classes=150, max_per_class=20)
-        features = jfsl.extract(dataset.examples, EXTRACTORS)
-        np.savez(flags.output / f"{dataset.name}.npz", labels=dataset.labels, **features)
+        features = jfsl.extract(dataset.examples, flags.extractors)
+        features.save(flags.output / f"{dataset.name}.npz", dataset.labels)
 
 
 if __name__ == "__main__":

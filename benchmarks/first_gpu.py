@@ -26,7 +26,7 @@ WHEELS = ROOT / ".wheels"
 # What a usual GPU image lacks, beside Python 3.12, JAX, Flax, PyTorch and the scientific stack.
 TRAVELLING = (
     *("array-record", "grain", "ml-collections", "pathlib-abc", "platformdirs"),
-    *("pooch", "portpicker", "tensorboardx", "universal-pathlib"),
+    *("portpicker", "tensorboardx", "universal-pathlib"),
     "pillow-heif==1.1.1",  # The newest also needs the newest Pillow.
 )
 HEADER = ("Work", "jfsl, ms", "PyTorch, ms", "Ratio", "Target", "jfsl alone", "Against float32")

@@ -69,6 +69,9 @@ def machine():
 
 
 def jax_device():
+    import jfsl
+
+    jfsl.tune_process()
     import jax
 
     return {"gpu": jax.default_backend() == "gpu", "name": f"jax {jax.__version__}"}

@@ -1,6 +1,6 @@
 """Times and peak memory of whole commands, start-up included, on synthetic inputs.
 
-python benchmarks/limits.py [photos] [many_photos] [wide_fit] [big_table] [listing] [episodes]
+python benchmarks/limits.py [photos] [many_photos] [wide_fit] [tall_fit] [big_table] [listing] ...
 """
 
 import os
@@ -43,6 +43,15 @@ def wide_fit(scratch):
         yield f"fit, 1,000 × 20 rows of {sum(widths):,} features", run
 
 
+def tall_fit(scratch):
+    for rows in (2000, 20_000):
+        file = features_file(scratch / "tall.npz", (384, 512), 2, rows)
+        yield (
+            f"fit, 2 × {rows:,} rows of 896 features",
+            python(*JFSL, "fit", file, "-o", scratch / "tall"),
+        )
+
+
 def big_table(scratch):
     file = features_file(scratch / "big.npz", LIBRARY_WIDTHS, 345, 300)
     run = sweep(file, scratch / "big", methods="library_span", episodes__shots=1)
@@ -68,7 +77,10 @@ def episodes(scratch):
 
 
 def main():
-    parts = {f.__name__: f for f in (photos, many_photos, wide_fit, big_table, listing, episodes)}
+    parts = {
+        f.__name__: f
+        for f in (photos, many_photos, wide_fit, tall_fit, big_table, listing, episodes)
+    }
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JFSL_CACHE"] = f"{scratch}/cache"
         runs = [run for name in sys.argv[1:] or parts for run in parts[name](Path(scratch))]

@@ -109,6 +109,9 @@ def measure(case, runs):
 
 
 if __name__ == "__main__":
+    import jfsl
+
+    jfsl.tune_process()
     cases, short = json.loads(sys.argv[1])
     for case in map(Case._make, cases):
         once = short and (

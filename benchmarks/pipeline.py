@@ -28,6 +28,7 @@ def ours(folder, precision="float16"):
     from jfsl.features.network import load_networks
     from jfsl.runtime import devices
 
+    jfsl.tune_process()
     nothing = jfsl.Extractor("nothing", lambda images: images[:, 0, 0], mixed_precision=True)
     target = devices.Target("gpu", "none", precision)
     with tempfile.TemporaryDirectory() as cache, devices.targeting(target):

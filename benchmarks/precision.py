@@ -128,6 +128,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=2, help="of a training")
     parser.add_argument("--classes", type=int, help="take only the first so many")
     flags = parser.parse_args()
+    jfsl.tune_process()
     dataset = open_dataset(flags.folder)
     classes = dict(list(dataset.classes.items())[: flags.classes])
     rows = parts[flags.part](dataclasses.replace(dataset, classes=classes), flags)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jfsl.evaluation.results import Result
     from jfsl.learners.base import Learner
     from jfsl.models.extractors import Extractor
+    from jfsl.process import tune_process
 
 __all__ = [
     "Extractor",
@@ -22,6 +23,7 @@ __all__ = [
     "View",
     "evaluate",
     "extract",
+    "tune_process",
 ]
 
 # Importing JAX takes a second, which commands such as --help should not wait for.
@@ -33,6 +35,7 @@ _MODULES = {
     "View": "data.images",
     "evaluate": "api",
     "extract": "api",
+    "tune_process": "process",
 }
 
 

@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from jfsl.data.features import Features
 from jfsl.data.sources import image_sources
 from jfsl.data.stored import from_arrays
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import stored_inputs
 from jfsl.evaluation.plan import Plan, Sweep, choose_settings
+from jfsl.evaluation.results import told_apart
 from jfsl.features.extraction import features_of
 from jfsl.features.network import Network, networks_of
 from jfsl.models import choices
@@ -23,7 +24,7 @@ from jfsl.runtime import programs
 from jfsl.storage import as_path
 
 
-def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarray]:
+def extract(images: Any, extractors: Any = ("resnet18",)) -> Features:
     """Embeds images with the papers' preprocessing, through the cache.
 
     Built-in networks stay loaded until a call asks for others.
@@ -34,7 +35,7 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> dict[str, np.ndarra
         extractors: Names, `NAME=WEIGHTS`, `package.module:name`, Flax modules or `Extractor`s.
 
     Returns:
-        One float32 array per extractor, with a row per image.
+        One float32 array per extractor, with a row per image, in a dictionary that has `save`.
     """
     sources = image_sources(images)
     chosen = choices.as_choices(extractors)
@@ -84,7 +85,7 @@ def evaluate(
     with tempfile.TemporaryDirectory() as scratch:
         cells = Cells(plan, stored_inputs(plan), as_path(workdir or scratch) / "records")
         cells.compute(programs.Compiler())
-        results = cells.results()
+        results = told_apart(cells.results())
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from jfsl.errors import run_command
 
+_SOURCES = "class folders, a pattern such as 'DIR/{class}/*.jpg', a CSV of labels, or an .npz"
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
@@ -18,8 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags["overrides"] = rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    module = f"jfsl.commands.{name.replace('-', '_')}"
-    return run_command(lambda: importlib.import_module(module).run(**flags))
+    return run_command(lambda: _run(name, flags))
+
+
+def _run(name: str, flags: dict[str, object]) -> None:
+    if name != "cache":
+        importlib.import_module("jfsl.process").tune_process()
+    importlib.import_module(f"jfsl.commands.{name.replace('-', '_')}").run(**flags)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,9 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     fit = command("fit", "learn from a folder with one subfolder of examples per class")
-    fit.add_argument(
-        "support", type=_path, metavar="FOLDER", help="class folders, or an .npz of features"
-    )
+    fit.add_argument("support", type=_path, nargs="+", metavar="SOURCE", help=_SOURCES)
     fit.add_argument("--output", "-o", type=_path, required=True, metavar="MODEL")
     fit.add_argument("--extractors", metavar="A,B", help="default: dinov2_small,resnet18")
     fit.add_argument("--method", default="ridge", help="default: ridge")
@@ -59,16 +64,16 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--output", "-o", type=_path, metavar="FILE.csv", help="default: print it")
     predict.add_argument("--top", "--top-k", type=int, default=1, metavar="K", help="give K labels")
     predict.add_argument("--html", type=_path, metavar="FILE.html", help="write a contact sheet")
-    evaluate.add_argument(
-        "folder", type=_path, metavar="FOLDER", help="class folders, or an .npz of features"
-    )
+    evaluate.add_argument("checked", type=_path, nargs="+", metavar="SOURCE", help=_SOURCES)
     evaluate.add_argument(
         "--output", "-o", type=_path, metavar="FILE.csv", help="write the confusion matrix"
     )
 
     data = command("data", "list the named datasets, or download some, or all that a config needs")
     data.add_argument("names", nargs="*", metavar="NAME")
-    data.add_argument("--data_dir", "--data-dir", default="", help="default: a folder in the cache")
+    data.add_argument(
+        "--data_dir", "--data-dir", default="", help="default: the user's data folder"
+    )
     data.add_argument("--config", help="gather its data and weights; takes --config.FIELD=VALUE")
     data.add_argument(
         "--mirror", default="", metavar="URL", help="a folder of the publishers' files"
@@ -77,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", "build one page, with Markdown and LaTeX tables, from finished runs")
     report.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     report.add_argument("--output", "-o", metavar="FILE.html", help="default: report.html")
+
+    cache = command("cache", "show the size of the cache, or prune it")
+    cache.add_argument("--prune", metavar="SIZE", help="keep only so much, such as 2GB or 0")
 
     sur = command("import-sur", "turn the SUR authors' checkpoints into a bank of extractors")
     sur.add_argument("weights", metavar="FOLDER", help="their all_weights.zip, unpacked")

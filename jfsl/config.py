@@ -37,6 +37,8 @@ def default_config() -> ConfigDict:
         "lr": (5e-4, 1e-3),
         "gamma": tuple(tenths / 10 for tenths in range(1, 10)),
     }
+    # Whether extractors may be tested on the ImageNet classes that they were trained on.
+    config.allow_seen_classes = False
     config.held_out = ""  # A training run: test only on the classes that it has not seen.
     # With a method here, `datasets` is what it trains on, at the ways and shots of `episodes`.
     config.train = {

@@ -18,7 +18,7 @@ from jfsl.errors import InputError, some
 from jfsl.evaluation.cells import Cells
 from jfsl.evaluation.inputs import extracted_inputs, pixel_inputs, stored_inputs
 from jfsl.evaluation.plan import Plan
-from jfsl.evaluation.results import Result, Tables
+from jfsl.evaluation.results import Result, Tables, told_apart
 from jfsl.evaluation.trained import RawPixels, check_seen_images
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
@@ -178,7 +178,7 @@ def _check_cells(cells: list[Cells]) -> None:
 def _report(
     config: ConfigDict, computed: list[Result], record: dict[str, Any], workdir: Path
 ) -> list[Result]:
-    results = list({result.identity: result for result in computed}.values())
+    results = told_apart(computed)
     failures = [result.failure for result in results if result.failure]
     tables: Tables = {}
     if config.study:

@@ -1,8 +1,9 @@
 """What every stored format is: a safetensors file with a versioned JSON header, and no code."""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,25 +14,32 @@ import safetensors.numpy
 from jfsl import storage
 from jfsl.errors import InputError
 
+_sound: set[tuple[Path, str]] = set()
+
 
 class Format(NamedTuple):
     kind: str
     version: int
+    checked_from: int  # The first version that has a checksum.
     remedy: str = ""  # For a damaged file.
 
     def to_bytes(self, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> bytes:
-        text = json.dumps({"version": self.version, **header})
+        header = json.loads(json.dumps({"version": self.version, **header}))
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        text = json.dumps(header | {"checksum": _checksum(header, arrays, arrays.__getitem__)})
         return safetensors.numpy.save(dict(arrays), {f"jfsl.{self.kind}": text})
 
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
         """Yields the header and the open file. What the block cannot find in them is damage."""
         try:
-            with safetensors.safe_open(storage.local_copy(path), "numpy") as file:
+            with safetensors.safe_open(local := storage.local_copy(path), "numpy") as file:
                 header = json.loads((file.metadata() or {})[f"jfsl.{self.kind}"])
-                if (version := header.pop("version")) > self.version:
+                if (version := header["version"]) > self.version:
                     raise LaterFormat(f"{path} has format {version}, from a later jfsl. Upgrade.")
+                if version >= self.checked_from or "checksum" in header:
+                    _verify(local, header, file)
+                del header["version"]
                 yield header, file
         except InputError:
             raise
@@ -39,6 +47,28 @@ class Format(NamedTuple):
             raise InputError(
                 f"{path} is not a jfsl {self.kind} file, or is damaged: {error}{self.remedy}"
             ) from error
+
+    def describes(self, path: Path) -> bool:
+        """Whether a file is of this kind, even if it is damaged or of a later version."""
+        with path.open("rb") as file:
+            return f'{{"__metadata__":{{"jfsl.{self.kind}":'.encode() in file.read(100)
+
+
+def _verify(path: Path, header: dict[str, Any], file: Any) -> None:
+    expected, stamp = header.pop("checksum"), storage.stamp(path)
+    if not stamp or (path, stamp) not in _sound:
+        if expected != _checksum(header, file.keys(), file.get_tensor):
+            raise ValueError("its checksum does not match")
+        _sound.add((path, stamp))
+
+
+def _checksum(header: Any, names: Iterable[str], read: Callable[[str], np.ndarray]) -> str:
+    checksum = hashlib.sha256(json.dumps(header).encode())
+    for name in sorted(names):
+        array = read(name)
+        checksum.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        checksum.update(array.tobytes())
+    return checksum.hexdigest()
 
 
 class LaterFormat(InputError):

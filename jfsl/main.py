@@ -38,7 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
-    from jfsl import experiment  # Importing JAX would slow --help down.
+    from jfsl.process import tune_process  # Importing JAX would slow --help down.
+
+    tune_process()
+    from jfsl import experiment
     from jfsl.runtime import cluster
 
     config = load_config(flags.config, overrides)

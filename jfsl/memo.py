@@ -1,5 +1,6 @@
 """Remembers facts that are slow to work out, until jfsl or a library under it changes."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -29,9 +30,18 @@ def remembered(compute: Callable[[], Any], *causes: object) -> Any:
         return compute()
     name = hashlib.sha256(ascii((causes, _code())).encode()).hexdigest()[:32]
     file = storage.cache_dir() / "facts" / f"{name}.json"
-    if not file.exists():
-        storage.write_bytes(file, json.dumps(compute()).encode())
-    return json.loads(file.read_bytes())
+    with contextlib.suppress(OSError):
+        checksum, _, content = file.read_bytes().partition(b"\n")
+        if checksum == _checksum(content):
+            return json.loads(content)
+    content = json.dumps(compute()).encode()
+    with contextlib.suppress(OSError):
+        storage.write_bytes(file, _checksum(content) + b"\n" + content)
+    return json.loads(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 @functools.cache

@@ -11,11 +11,11 @@ from ml_collections import ConfigDict
 from jfsl.config import sweeps_of
 from jfsl.data import named
 from jfsl.data.catalogue import DATASETS
-from jfsl.data.dataset import Dataset
+from jfsl.data.dataset import Dataset, Spec
 from jfsl.data.sources import open_dataset
 from jfsl.data.stored import choose_blocks
 from jfsl.errors import InputError, all_of, unknown
-from jfsl.evaluation import importance, search, trained
+from jfsl.evaluation import importance, leaks, search, trained
 from jfsl.evaluation.plan import Plan, Sweep, settings_of
 from jfsl.learners.methods import head_methods
 from jfsl.learners.settings import read_settings
@@ -129,7 +129,21 @@ def _jobs(config: ConfigDict, dataset: Dataset) -> list[Job]:
             for method, source in trained.trained_methods(name, own_runs, settings_of(config))
         ]
         sweeps += [(Sweep.from_config(config, others), chosen)] if others else []
-    return [Job(Plan(sweep, dataset, own_runs), tuple(blocks)) for sweep, blocks in sweeps]
+    jobs = [Job(Plan(sweep, dataset, own_runs), tuple(blocks)) for sweep, blocks in sweeps]
+    if stored:
+        trained_on = {name: dataset.specs.get(name, Spec()).trained_on for name in chosen}
+    else:
+        trained_on = {choices.extractor_name(each): choices.pretraining(each) for each in chosen}
+    seen = leaks.seen_classes(dataset, trained_on, config.allow_seen_classes)
+    for plan, blocks in jobs:
+        plan.seen, plan.origin = seen, _origin(config, blocks)
+    return jobs
+
+
+def _origin(config: ConfigDict, blocks: Sequence[Any]) -> dict[str, str]:
+    typed = [each if isinstance(each, str) else choices.extractor_name(each) for each in blocks]
+    fields = {"seed": config.seed, "episodes": config.episodes.count, "data_dir": config.data_dir}
+    return {"extractors": "+".join(typed)} | {name: str(value) for name, value in fields.items()}
 
 
 def _methods(config: ConfigDict, dataset: Dataset) -> list[Any]:

@@ -16,7 +16,7 @@ from jfsl import main, storage
 from jfsl.features.program import Program
 from jfsl.learners import runner
 from jfsl.models.choices import load_extractor
-from jfsl.runtime import programs
+from jfsl.prediction.related import THUMBNAILS
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS.parent.parent / "shared"
@@ -30,7 +30,8 @@ def _programs(tmp_path_factory):
     """All tests share compiled programs, and none writes to the user's cache."""
     os.environ["JFSL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("JFSL_WEIGHTS", None)
-    programs.prepare()
+    os.environ["JFSL_DATA"] = str(tmp_path_factory.mktemp("data"))
+    jfsl.tune_process()
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +147,8 @@ def embedded(monkeypatch):
     seen, call = [], Program.__call__
 
     def spy(self, pixels):
-        seen.extend((self.name, image.tobytes()) for image in np.asarray(pixels) if image.any())
+        if self.name != THUMBNAILS.name:
+            seen.extend((self.name, each.tobytes()) for each in np.asarray(pixels) if each.any())
         return call(self, pixels)
 
     monkeypatch.setattr(Program, "__call__", spy)

@@ -93,8 +93,10 @@ def test_a_bank_trains_in_two_jobs_and_film_changes_only_its_own_weights(launch,
 
     launch("sur_bank_small:film", **fields, bank__trained=bank, workdir=tmp_path / "again")
     assert accuracies(read_csv(tmp_path / "again/results.csv")) == accuracies(rows)
+    old = (bank / "film/right/run.safetensors").read_bytes()
     (bank / "film/right/training.json").write_text('{"frozen weights": "earlier ones"}')
-    assert "other frozen weights" in launch("sur_bank_small:film", **fields, fails=True)
+    assert launch("sur_bank_small:film", **fields).count("trained in") == 1
+    assert next(bank.glob("earlier/*/film/right/run.safetensors")).read_bytes() == old
     leak = {"bank__trained": bank, "train__test_on": domains, "fails": True}
     assert "was trained on 6 of the classes" in launch("sur_bank_small", **fields, **leak)
 

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 import jfsl
 from jfsl import FewShotClassifier
 from jfsl.learners.methods import METHODS
-from jfsl.prediction import model, review, solver
+from jfsl.prediction import solver
 
 NEW = [picture(label, 99) for label in range(4)]
 
@@ -160,7 +160,7 @@ def test_format_1_opens_with_the_same_answers(tmp_path):
 def test_later_damaged_and_foreign_files_are_refused(tmp_path):
     (tmp_path / "cut").write_bytes(version_1_file(tmp_path / "whole").read_bytes()[:-9])
     safetensors.numpy.save_file({"a": np.ones(1)}, tmp_path / "foreign")
-    version_1_file(tmp_path / "later", version=2)
+    version_1_file(tmp_path / "later", version=99)
     for name, cause in {
         "cut": "damaged",
         "foreign": "not a jfsl",
@@ -181,8 +181,7 @@ def test_held_out_accuracy_is_at_chance_on_noise_even_with_near_duplicates(copie
             k: v.repeat(copies, 0) + rng.normal(0, 0.05, (40 * copies, 200))
             for k, v in features.items()
         }
-        fitted, examples = model.fit_features(repeated, labels.repeat(copies), "ridge")
-        figures.append(review.review(fitted.solver, examples).accuracy)
+        figures.append(FewShotClassifier().fit(repeated, labels.repeat(copies)).held_out_.accuracy)
     assert np.mean(figures) == pytest.approx(0.25, abs=0.08)
 
 

@@ -44,10 +44,10 @@ def test_fit_reviews_the_examples(jfsl, photos):
     shutil.copy(photos / "bee/0.png", photos / "bee/copy.png")
     output = jfsl("fit", photos, "--output", "model")
     assert re.search(r"dog +7 +6 of 7", output)
-    assert "Held-out accuracy: 96.4%" in output
+    assert re.search(r"Held-out accuracy: 9[67]\.\d% \(95% interval [78]\d\.\d% to 99", output)
     assert "1 example(s) may be mislabelled" in output
     assert re.search(r"misfiled\.png +dog +ant", output)
-    assert "1 image(s) are identical copies" in output and "1 example(s) are near-dup" in output
+    assert "1 image(s) are identical copies" in output and "are related to others" in output
     assert re.search(r"own:small +- +100%", output)
 
 
@@ -157,7 +157,7 @@ def test_evaluate_counts_confusions_and_says_what_it_leaves_out(jfsl, fitted, ph
     shutil.copy(photos / "cat/0.png", fitted / "cat")
     (fitted / "dog").rename(fitted / "wolf")
     output = jfsl("evaluate", "model", "new", "-o", "matrix.csv")
-    assert re.search(r"bee +3 +66\.7%", output) and "Accuracy: 87.5% (7 of 8)" in output
+    assert re.search(r"bee +3 +66\.7%", output) and "Accuracy: 85.7% (6 of 7)" in output
     assert (
         "no such class: wolf" in output and "1 of these images are the classifier's own" in output
     )

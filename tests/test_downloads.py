@@ -12,6 +12,7 @@ import threading
 import uuid
 import zipfile
 
+import numpy as np
 import pytest
 from conftest import finish, make_folder, start_python
 from test_named import tarred
@@ -33,6 +34,13 @@ def served():
             body, status, length = (
                 content if isinstance(content, tuple) else (content, 200, len(content))
             )
+            if (
+                (asked := self.headers["Range"])
+                and status == 200
+                and files.get("ranges") is not None
+            ):
+                files["ranges"].append(start := int(asked[6:-1]))
+                body, status, length = body[start:], 206, length - start
             self.send_response(status)
             self.send_header("Content-Length", length)
             self.end_headers()
@@ -109,10 +117,35 @@ def test_a_bad_reply_is_never_kept(data, offer, archive, tmp_path, checked):
     ):
         offer("dtd.tgz", reply, checksum)
         assert "dtd.tgz" in data("texture", status=1)
-        assert not [path for path in (tmp_path / "data").rglob("*") if path.is_file()]
+        assert {file.suffix for file in (tmp_path / "data").rglob("*.tgz*")} <= {".part"}
     offer("dtd.tgz", archive, checksum)
     storage.write_bytes(tmp_path / "data/texture/.DS_Store", b"")
     assert "24 images" in data("texture")
+
+
+def test_an_interrupted_download_resumes(data, offer, served, photos):
+    noise = {"dtd/noise.bin": np.random.default_rng(0).bytes(300_000)}
+    files = {f"dtd/images/{f.parent.name}/{f.name}": f.read_bytes() for f in photos.glob("*/*")}
+    archive, served["ranges"] = gzip.compress(tarred(noise | files)), []
+    offer("dtd.tgz", (archive[:200_000], 200, len(archive)))
+    data("texture", status=1)
+    offer("dtd.tgz", archive, f"sha256:{hashlib.sha256(archive).hexdigest()}")
+    assert "24 images" in data("texture") and served["ranges"][0] > 100_000
+
+
+def test_a_dataset_that_must_come_by_hand_does_not_stop_the_others(data, offer, archive, tmp_path):
+    offer("dtd.tgz", archive)
+    message = data("fungi", "texture", status=1)
+    assert f"unpack both into {tmp_path}/data/fungi" in message
+    assert (tmp_path / "data/texture/dtd").is_dir()
+
+
+def test_downloads_are_kept_apart_from_the_cache(offer, archive, monkeypatch, tmp_path):
+    monkeypatch.setenv("JFSL_DATA", str(tmp_path / "kept"))
+    offer("dtd.tgz", archive)
+    assert cli.main(["data", "texture"]) == 0
+    shutil.rmtree(storage.cache_dir())
+    assert len(open_dataset("texture").classes) == 4
 
 
 def test_archives_that_escape_or_swell_are_refused(data, offer, tmp_path, monkeypatch):
@@ -158,7 +191,7 @@ def test_an_offline_sweep_lists_all_that_is_missing_or_makes_no_request(
     offline["HF_HUB_CACHE"] = str(tmp_path / "hub")
     paper = ["--config=library_40way:paper", f"--config.data_dir={tmp_path / 'data'}"]
     output = finish(start_python("-m", "jfsl.main", *paper, **offline), status=1)
-    assert (output.count("jfsl data "), output.count("Cannot download")) == (8, 9)
+    assert (output.count("is not in"), output.count("Cannot download")) == (8, 9)
 
     (tmp_path / "weights").mkdir()
     torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "weights/resnet18.pth")

@@ -25,17 +25,18 @@ def test_episodes_have_distinct_images_of_distinct_classes(sizes, setting, seed)
 
 
 @given(sizes, settings, seeds)
-def test_an_episode_depends_on_its_number_and_fewer_queries_are_a_prefix(sizes, setting, seed):
+def test_an_episode_depends_on_its_number_and_fewer_queries_are_a_subset(sizes, setting, seed):
     among_others = setting.sample(sizes, seed, range(9)).take(7)
     alone = Setting(setting.ways, setting.shots, 1).sample(sizes, seed, range(7, 8)).take(0)
     assert list(alone.support) == list(among_others.support)
-    assert list(alone.queries) == list(among_others.queries[: setting.ways])
+    assert set(alone.queries) < set(among_others.queries)
     assert list(alone.seeds) == list(among_others.seeds)
 
 
 def test_sampling_is_uniform_so_neighbouring_frames_are_no_likelier():
     episodes = Setting(2, 1, 1).sample(np.array([10, 10, 10]), 0, range(20_000))
-    pairs = np.bincount(episodes.support[:, 1] * 10 + episodes.queries[:, 1] % 10, minlength=300)
+    own = episodes.queries[episodes.query_labels == 1]
+    pairs = np.bincount(episodes.support[:, 1] * 10 + own % 10, minlength=300)
     distinct = np.tile(~np.eye(10, dtype=bool), (3, 1)).ravel()
     assert chisquare(pairs[distinct]).pvalue > 0.01
 

@@ -137,7 +137,8 @@ def test_calls_in_a_row_load_a_built_in_network_once(monkeypatch):
 def test_threads_that_start_early_keep_their_scratch_space():
     """Training once spent half its time faulting in the same memory at every step."""
     script = """if True:
-        import concurrent.futures, resource, jfsl.runtime.host
+        import concurrent.futures, resource, jfsl
+        jfsl.tune_process()
         def faults():
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             b"x" * 100_000_000

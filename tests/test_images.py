@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from conftest import picture
 from hypothesis import given
@@ -14,6 +15,7 @@ from PIL import Image
 import jfsl
 from jfsl.data import images
 
+pillow_heif.register_heif_opener()  # For saving. jfsl reads without it.
 RGB = picture(0, 0, (96, 64))
 GREY = RGB.convert("L")
 DEEP = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)

@@ -29,7 +29,7 @@ def unpadded(labels):
 @functools.cache
 def scorer(name):
     learner = METHODS[name].learner
-    params = learner.params(Task(4, ("resnet101", "dinov2_small")))
+    params = learner.params(Task(4, ("resnet101", "dinov2_small"), frozenset(["dinov2_small"])))
 
     def scores(support, labels, mask, queries):
         support, queries = (tuple(map(learner.transform, blocks)) for blocks in (support, queries))

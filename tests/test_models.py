@@ -217,11 +217,13 @@ def test_all_missing_extractors_are_named_with_a_remedy(tmp_path):
 
 
 @pytest.mark.parametrize("status", [200, 404])
-def test_an_error_page_from_the_hub_is_not_kept(tmp_path, status):
+def test_an_error_page_from_the_hub_is_named_and_its_cache_left_alone(tmp_path, status):
     page = b"<html>Please sign in to this network</html>"
+    asked = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            asked.extend([self.path] * ("/resolve/" in self.path))
             self.send_response(status)
             for header in {
                 "X-Repo-Commit": "a" * 40,
@@ -248,6 +250,6 @@ def test_an_error_page_from_the_hub_is_not_kept(tmp_path, status):
         server.shutdown()
     assert ("damaged" if status == 200 else "JFSL_WEIGHTS") in output
     assert "Traceback" not in output
-    assert not [
-        path for path in tmp_path.rglob("*") if path.is_file() and path.read_bytes() == page
-    ]
+    kept = [path.read_bytes() for path in tmp_path.glob("*/snapshots/*/*")]
+    assert kept == [page] * (status == 200) and ("--force-download" in output) == bool(kept)
+    assert asked and all(PRETRAINED["resnet18"].repository.commit in path for path in asked)

@@ -10,9 +10,9 @@ from jfsl import main
 
 ROOT = TESTS.parent
 FLOW = (
-    ("errors", "storage", "memo", "rows", "runtime", "plugins", "formats"),
+    ("errors", "storage", "memo", "rows", "runtime", "plugins", "formats", "cache"),
     ("data",),
-    ("models",),
+    ("models", "process"),
     ("features",),
     ("learners",),
     ("training", "evaluation", "prediction"),

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jfsl.commands.outputs import check_output, starts_with
-from jfsl.data.sources import open_path
+from jfsl.data.sources import open_paths
+from jfsl.data.stored import read_blocks
 from jfsl.errors import InputError, some
 from jfsl.features.extraction import identify_all
 from jfsl.prediction import saved
@@ -21,42 +22,50 @@ Counts = dict[str, collections.Counter[str]]
 
 
 def run(
-    model: Path, folder: Path, output: Path | None, extractors: str | None, method: str | None
+    model: Path,
+    checked: Sequence[Path],
+    output: Path | None,
+    extractors: str | None,
+    method: str | None,
 ) -> None:
     check_output(output, "a confusion matrix", starts_with(_CORNER))
-    dataset = open_path(folder)
+    classes = saved.class_names(model)
+    dataset = open_paths(checked, classes)
     print(dataset.describe(), flush=True)
+    unlisted = [name for name in dataset.classes if name not in classes]
+    if len(unlisted) == len(dataset.classes):
+        found = f"{some(checked)} has the classes {some(unlisted)}"
+        raise InputError(f"{found}; {model} has {some(classes)}.")
     if not dataset.blocks:
         identify_all(dataset.examples)
     classifier = saved.load(model, extractors, method)
-    classes = [str(label) for label in classifier.classes]
-    unlisted = [name for name in dataset.classes if name not in classes]
-    if len(unlisted) == len(dataset.classes):
-        raise InputError(f"{folder} has the classes {some(unlisted)}; {model} has {some(classes)}.")
     if dataset.blocks:
-        features = {name: read(dataset.examples) for name, read in dataset.blocks.items()}
+        features = read_blocks(dataset)
         predictions = label_rows(
             classifier, classifier.blocks_of(features), list(dataset.labels), 1
         )
     else:
         predictions = label_files(classifier, dataset.examples, 1)
 
-    counts: Counts = {name: collections.Counter() for name in dataset.classes}
+    counts: Counts = collections.defaultdict(collections.Counter)
     flagged: collections.Counter[str] = collections.Counter()
-    examples, seen, failed = set(classifier.example_keys), 0, []
+    seen, failed = 0, []
     for label, prediction in zip(dataset.labels, predictions, strict=True):
         if prediction.error:
             failed.append(f"\n  {prediction.path}: {prediction.error}")
+        elif prediction.is_example:
+            seen += 1
         else:
             counts[label][prediction.best[0][0]] += 1
             flagged[label] += prediction.unfamiliar
-            seen += prediction.key in examples
     if failed:
         raise InputError(f"Cannot read {len(failed):,} image(s):{''.join(failed)}")
+    if not counts.keys() - unlisted:
+        raise InputError(f"There is nothing to score: {seen:,} are the classifier's own examples.")
 
     _print_accuracy(counts, flagged, unlisted)
     if seen:
-        print(f"{seen:,} of these images are the classifier's own examples, which flatters it.")
+        print(f"{seen:,} of these images are the classifier's own examples, and are left out.")
     print_pretraining(list(classifier.solver.widths))
     matrix = [[label, *(row[guess] for guess in classes)] for label, row in counts.items()]
     if len(classes) <= _WIDEST_MATRIX:

@@ -3,36 +3,39 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from jfsl.commands.outputs import check_output
-from jfsl.data.sources import open_path
-from jfsl.data.stored import choose_blocks
+from jfsl.data.sources import open_paths
+from jfsl.data.stored import read_blocks
 from jfsl.features.identity import describe_copies
 from jfsl.models.choices import as_choices, pretraining
 from jfsl.prediction import saved
-from jfsl.prediction.model import Examples, Model, fit_features, fit_images
-from jfsl.prediction.review import Review, review
+from jfsl.prediction.model import Model, fit_features, fit_images
+from jfsl.prediction.review import Review
 from jfsl.report.terminal import print_table
 
 
-def run(support: Path, output: Path, extractors: str | None, method: str, view: str) -> None:
-    check_output(output, "a classifier", saved.is_classifier)
-    dataset = open_path(support)
+def run(
+    support: Sequence[Path], output: Path, extractors: str | None, method: str, view: str
+) -> None:
+    check_output(output, "a classifier", saved.FORMAT.describes)
+    dataset = open_paths(support)
     print(dataset.describe(), flush=True)
+    examples, labels = dataset.examples, dataset.labels
     if dataset.blocks:
-        chosen = choose_blocks(dataset, as_choices(extractors or ()))
-        features = {name: dataset.blocks[name](dataset.examples) for name in chosen}
-        names, labels = [f"row {example}" for example in dataset.examples], dataset.labels
+        features = read_blocks(dataset, as_choices(extractors or ()))
+        names = [f"row {example}" for example in examples]
         del dataset  # It holds a second copy of the features.
-        model, examples = fit_features(features, labels, method)
+        model, groups, held_out = fit_features(features, labels, method)
     else:
-        model, examples = fit_images(dataset.examples, dataset.labels, method, extractors, view)
-        names = [str(example) for example in dataset.examples]
-        if copies := describe_copies(model.example_keys, dataset.examples):
+        given, names = dataset.groups_of(examples), list(map(str, examples))
+        model, groups, held_out = fit_images(examples, labels, method, extractors, view, given)
+        if copies := describe_copies(model.example_keys, examples):
             print(copies)
     saved.save(model, output)
-    held_out = review(model.solver, examples)
     _print_classes(model, held_out)
-    _print_accuracy(model, examples, held_out)
+    _print_accuracy(model, groups, held_out)
     if held_out:
         _print_suspects(model, held_out, names)
     _print_shares(model)
@@ -47,19 +50,17 @@ def _print_classes(model: Model, held_out: Review | None) -> None:
     print_table(("class", "examples", "right when held out"), rows)
 
 
-def _print_accuracy(model: Model, examples: Examples, held_out: Review | None) -> None:
-    if held_out is None:
-        print(
-            "No held-out accuracy: that needs two examples of a class that are not near-duplicates."
-        )
+def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -> None:
+    if held_out is None or model.held_out is None:
+        print("No held-out accuracy: that needs two examples of a class that are not related.")
         return
+    accuracy, low, high = model.held_out
     print(
-        f"Held-out accuracy: {held_out.accuracy:.1%} (the mean over classes, on "
-        f"{len(held_out.rows):,} examples; chance is {1 / len(model.classes):.1%})"
+        f"Held-out accuracy: {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; the mean over "
+        f"classes, on {len(held_out.rows):,} examples; chance is {1 / len(model.classes):.1%})"
     )
-    distinct = len(set(zip(examples.labels.tolist(), examples.groups.tolist(), strict=True)))
-    if near := len(examples.labels) - distinct:
-        print(f"{near:,} example(s) are near-duplicates of others, and were held out with them.")
+    if related := len(groups) - len(np.unique(groups)):
+        print(f"{related:,} example(s) are related to others, and were held out with them.")
 
 
 def _print_suspects(model: Model, held_out: Review, names: Sequence[str]) -> None:

@@ -42,9 +42,8 @@ def _merged(runs: dict[str, list[Result]]) -> list[Result]:
     first: dict[object, Result] = {}
     clashing = set()
     for result in (result for results in runs.values() for result in results):
-        if not np.array_equal(
-            first.setdefault(result.identity, result).accuracies, result.accuracies
-        ):
+        other = first.setdefault(result.label, result)
+        if other.draw != result.draw or not np.array_equal(other.accuracies, result.accuracies):
             clashing.add((result.method, result.extractors))
     merged = (
         dataclasses.replace(result, run=name)
@@ -53,4 +52,5 @@ def _merged(runs: dict[str, list[Result]]) -> list[Result]:
         for name, results in runs.items()
         for result in results
     )
-    return list({(result.identity, result.run): result for result in merged}.values())
+    # Format 1 holds results that differ only in their seed under one label.
+    return list({(result.label, result.draw, result.run): result for result in merged}.values())

@@ -58,7 +58,6 @@ def listed_downloads(base: str, file: str) -> tuple[Download, ...]:
 _OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
 _TORONTO = "https://www.cs.toronto.edu/~kriz"
 _GTSRB = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370"
-_FUNGI = "https://labs.gbif.org/fgvcx/2018"
 _CIFAR100 = Entry(
     100,
     60_000,
@@ -110,11 +109,10 @@ DATASETS = {
         89_760,
         ("train.json",),
         layouts.fungi,
-        (
-            Download(f"{_FUNGI}/fungi_train_val.tgz"),
-            Download(f"{_FUNGI}/train_val_annotations.tgz"),
-        ),
-        13,
+        manual="Its host has refused downloads since 2024 (issue 6 of "
+        "https://github.com/visipedia/fgvcx_fungi_comp), and its terms forbid copies. Ask its "
+        "authors for fungi_train_val.tgz and train_val_annotations.tgz, and unpack both into "
+        "{folder}, so that it holds images/, train.json and val.json.",
         most_per_class=6,  # Its smallest class. The paper takes 5 queries at 1 shot, and 1 at 5.
     ),
     "quickdraw": Entry(

@@ -5,12 +5,19 @@ import functools
 import hashlib
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 BlockReader = Callable[[Sequence[Any]], Float[np.ndarray, "example dim"]]
+
+
+class Spec(NamedTuple):
+    """What a block's extractor says of itself. See `Extractor`."""
+
+    trusted: bool = False
+    trained_on: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Dataset:
     whole: bool = False  # Whether its protocol sees images whole, with no centre crop.
     most_per_class: int = 0  # If set, queries give way so that an episode takes no more.
     nodes: tuple[frozenset[str], ...] = ()  # The classes under each node of its hierarchy.
+    groups: Mapping[Any, str] = dataclasses.field(default_factory=dict)  # Of related examples.
+    specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # Of blocks that have one.
 
     @property
     def title(self) -> str:
@@ -45,6 +54,9 @@ class Dataset:
     @property
     def labels(self) -> np.ndarray:
         return np.repeat(list(self.classes), self.sizes)
+
+    def groups_of(self, examples: Sequence[Any]) -> list[str | None] | None:
+        return [self.groups.get(example) for example in examples] if self.groups else None
 
     def describe(self) -> str:
         unit = "rows of stored features" if self.blocks else "images"

@@ -1,14 +1,17 @@
 """Downloads a dataset's files, and shows them only once they are verified and unpacked."""
 
 import gzip
+import hashlib
 import shutil
 import tarfile
-import tempfile
 import urllib.parse
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from pathlib import Path
+
+from tqdm.auto import tqdm
 
 from jfsl import storage
 from jfsl.data.catalogue import Download
@@ -23,33 +26,79 @@ _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, 
 
 def fetch(download: Download, folder: Path, mirror: str = "", patience: int = 0) -> Path:
     """Downloads into a local folder, from the publisher or from under the URL `mirror`."""
-    import pooch  # With requests, it takes a while to import.
-
     url = f"{mirror.rstrip('/')}/{urllib.parse.quote(download.name)}" if mirror else download.url
-    pooch.get_logger().setLevel("WARNING")
-    downloader = pooch.HTTPDownloader(
-        progressbar=not patience, timeout=patience or _TIMEOUT_SECONDS
-    )
+    file, part = folder / download.name, folder / f"{download.name}.part"
+    if file.exists() and _matches(file, download.checksum):
+        return file
     try:
-        return Path(pooch.retrieve(url, download.checksum, download.name, folder, None, downloader))
-    except (OSError, ValueError) as error:
+        _continue(url, part, patience or _TIMEOUT_SECONDS, quiet=bool(patience))
+    except OSError as error:
         raise InputError(f"Cannot download {url}: {error}") from error
+    _version_file(part).unlink(missing_ok=True)
+    if not _matches(part, download.checksum):
+        part.unlink()
+        raise InputError(
+            f"Cannot download {url}: it does not match the checksum {download.checksum}"
+        )
+    return part.replace(file)
+
+
+def _continue(url: str, part: Path, timeout: int, quiet: bool) -> None:
+    """Asks only for the rest of an interrupted download. A server may send all of it anyway."""
+    import requests  # It takes a while to import.
+
+    version, headers = _version_file(part), {"Accept-Encoding": "identity"}
+    # The last byte is fetched again, since a range past the end is an error.
+    start = max(part.stat().st_size - 1, 0) if part.exists() else 0
+    if start:
+        headers["Range"] = f"bytes={start}-"
+        headers |= {"If-Range": version.read_text()} if version.exists() else {}
+    with requests.get(url, headers=headers, stream=True, timeout=timeout) as reply:
+        if start and reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            part.unlink()
+            return _continue(url, part, timeout, quiet)
+        reply.raise_for_status()
+        start *= reply.status_code == HTTPStatus.PARTIAL_CONTENT
+        part.parent.mkdir(parents=True, exist_ok=True)
+        if validator := reply.headers.get("Last-Modified") or reply.headers.get("ETag"):
+            storage.write_bytes(version, validator.encode())
+        total = start + int(reply.headers.get("Content-Length", 0))
+        bar = tqdm(total=total, initial=start, unit="B", unit_scale=True, disable=quiet or None)
+        with bar, part.open("ab") as file:
+            file.truncate(start)
+            for chunk in reply.iter_content(2**16):
+                bar.update(file.write(chunk))
+
+
+def _version_file(part: Path) -> Path:
+    return part.with_suffix(".version")
+
+
+def _matches(file: Path, checksum: str | None) -> bool:
+    if not checksum:
+        return True
+    algorithm, _, expected = checksum.partition(":")
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, algorithm).hexdigest() == expected
 
 
 def install(
     downloads: Sequence[Download], folder: Path, check: Callable[[Path], object], mirror: str = ""
 ) -> None:
     """Fills an empty `folder`, once `check` has accepted a local copy of what it will hold."""
-    nearby = storage.cache_dir() if storage.as_url(folder) else folder.parent
-    kept = nearby / f".{folder.name}.downloads"  # Finished files outlast an interruption.
+    nearby = storage.data_dir() if storage.as_url(folder) else folder.parent
+    kept = nearby / f".{folder.name}.downloads"  # It outlasts an interruption.
     files = [fetch(download, kept, mirror) for download in downloads]
-    with tempfile.TemporaryDirectory(dir=kept) as scratch:
-        staged = Path(scratch) / folder.name
-        staged.mkdir()
+    staged = kept / "unpacked" / folder.name
+    shutil.rmtree(staged, ignore_errors=True)  # A kill may have left it.
+    staged.mkdir(parents=True)
+    try:
         for file in files:
             _unpack(file, staged)
         check(staged)
         _publish(staged, folder)
+    finally:
+        shutil.rmtree(staged.parent)
     shutil.rmtree(kept)
 
 

@@ -22,7 +22,10 @@ class Padding(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """A batch of episodes. Padding is False in the masks, and may point at any example."""
+    """A batch of episodes. Padding is False in the masks, and may point at any example.
+
+    A query whose label is −1 is left out of the score.
+    """
 
     support: Int[np.ndarray, "episode support"]
     support_labels: Int[np.ndarray, "episode support"]
@@ -35,6 +38,17 @@ class Episodes(NamedTuple):
 
     def take(self, rows: np.ndarray | int) -> "Episodes":
         return Episodes(*(field[rows] for field in self))
+
+    def shuffled(self) -> "Episodes":
+        """Orders the real queries by a hash of seed and image, so that a place betrays no label."""
+        ranks = self.queries.astype(np.uint32) + self.seeds[:, :1]
+        for factor in (0x7FEB352D, 0x846CA68B, 0x9E3779B1):
+            ranks = (ranks ^ (ranks >> 15)) * np.uint32(factor) + self.seeds[:, 1:]
+        order = np.where(self.query_mask, ranks >> 1, 2**31).argsort(axis=1, kind="stable")
+        queries, labels = (
+            np.take_along_axis(f, order, 1) for f in (self.queries, self.query_labels)
+        )
+        return self._replace(queries=queries, query_labels=labels)
 
     def trim(self, padding: Padding) -> "Episodes":
         sizes = (*[padding.support] * 3, *[padding.queries] * 3, padding.ways[-1], None)
@@ -95,7 +109,7 @@ class Setting:
     def sample(self, sizes: Int[np.ndarray, " class"], seed: int, numbers: range) -> Episodes:
         """Draws these episodes of the endless sequence that the seed and the setting define.
 
-        Classes and images are uniform without replacement. Fewer queries give a prefix of the
+        Classes and images are uniform without replacement. Fewer queries give a subset of the
         same episode.
         """
         per_class = self.shots + self.queries
@@ -112,7 +126,7 @@ class Setting:
         parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
         support, queries = zip(*parts, strict=True)
         seeds = bits[0, :, :2].astype(np.uint32)
-        return Episodes._make([*support, *queries, mask[:, : self.ways], seeds])
+        return Episodes._make([*support, *queries, mask[:, : self.ways], seeds]).shuffled()
 
 
 class WholeClasses(Setting):

@@ -1,13 +1,23 @@
 """Finds images in a tree of folders, and the classes that the tree means."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jfsl import storage
 from jfsl.data import images
 from jfsl.data.dataset import Dataset, canonical
+from jfsl.data.levels import (
+    Parts,
+    Tree,
+    class_levels,
+    class_name,
+    levels_of_known,
+    refuse_companions,
+)
+from jfsl.data.patterns import Pattern
 from jfsl.errors import InputError, some
 
 MAX_DEPTH = 32
@@ -19,9 +29,11 @@ _IMAGE_SUFFIXES = {
     *("jxl", "svg", "psd", "tga", "exr", "dcm", "cr3", "raf", "orf", "rw2"),
 }
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-
-Parts = tuple[str, ...]
+_DOCUMENT = re.compile(
+    r"readme|licen[cs]e|.*\.(txt|md|rst|tex|docx?|xlsx?|[ct]sv|jsonl?|xml|ya?ml|html?|db|ini|log|py"
+    r"|ipynb|sh|zip|tar|t?gz|np[yz]|mat|pth?|pkl|cache|safetensors|jfsl)",
+    re.IGNORECASE,
+)
 
 
 def is_image(path: str) -> bool:
@@ -30,9 +42,16 @@ def is_image(path: str) -> bool:
 
 
 def walk(
-    root: Path, keep: Callable[[str], bool] = is_image, parts: Parts = (), above: Parts = ()
+    root: Path,
+    keep: Callable[[str], bool] = is_image,
+    unread: dict[Parts, list[str]] | None = None,
+    parts: Parts = (),
+    above: Parts = (),
 ) -> Iterator[tuple[Parts, list[str]]]:
-    """Yields each folder that holds wanted files, with their names, in sorted order."""
+    """Yields each folder that holds wanted files, with their names, in sorted order.
+
+    The folders that hold only other files are noted in `unread`.
+    """
     folder = root.joinpath(*parts)
     if len(parts) > MAX_DEPTH:
         raise InputError(f"{folder} is nested past the limit of {MAX_DEPTH} folders.")
@@ -46,9 +65,11 @@ def walk(
     files = [e.name for e in entries if (e.is_file() and keep(e.path)) or _is_broken_link(e)]
     if files:
         yield parts, files
+    elif unread is not None and entries and not any(entry.is_dir() for entry in entries):
+        unread[parts] = [entry.name for entry in entries]
     for entry in entries:
         if entry.is_dir():
-            yield from walk(root, keep, (*parts, entry.name), (*above, target))
+            yield from walk(root, keep, unread, (*parts, entry.name), (*above, target))
 
 
 class _Object(NamedTuple):
@@ -78,18 +99,64 @@ def _entries(folder: Path) -> list[Any]:
         return list(scan)
 
 
-def read_folder(root: Path, keep: Callable[[str], bool] = is_image) -> Dataset:
-    """Reads a folder of class folders, which may be nested or lie under train/ and test/."""
+def read_folder(
+    source: Path, keep: Callable[[str], bool] = is_image, known: Collection[str] = ()
+) -> Dataset:
+    """Reads class folders, which may be nested or lie under train/ and test/, or a pattern.
+
+    With `known` classes, it takes the levels of folders that spell those.
+    """
+    pattern = Pattern.of(source)
+    root = pattern.root if pattern else source
     if not root.is_dir():
         raise InputError(f"{root} is not a folder." if root.exists() else f"{root} does not exist.")
-    folders = dict(walk(root, keep))
-    levels, layout = _class_levels(root, folders)
+    unread: dict[Parts, list[str]] = {}
+    if not (tree := chosen_files(root, pattern, keep, unread)):
+        raise InputError(f"{source} holds no images. Expected {root}/<class>/<image>.")
+    if keep is is_image:
+        refuse_companions(root, tree)
+    if pattern and pattern.expression.groups:
+        matches = {parts: pattern.match(parts, files[0]) for parts, files in tree.items()}
+        names = {parts: canonical("/".join(m.groups())) for parts, m in matches.items() if m}
+        layout = ""
+    else:
+        levels = levels_of_known(folder_name(root), tree, known) if known else None
+        levels, layout = (levels, "") if levels else class_levels(root, tree)
+        names = {parts: class_name((*parts, folder_name(root)), levels) for parts in tree}
     classes: dict[str, dict[str, Path]] = {}
-    for parts, files in folders.items():
-        members = classes.setdefault(canonical("/".join(parts[i] for i in levels)), {})
-        folder, pooled = root.joinpath(*parts), [p for p in parts if p.lower() in _SPLITS]
-        members.update(("/".join([*pooled, file]), folder / file) for file in files)
+    pooled = len(set(names.values())) < len(tree)
+    for parts, files in tree.items():
+        members, folder = classes.setdefault(names[parts], {}), root.joinpath(*parts)
+        others = [part for part in parts if canonical(part) not in names[parts].split("/")]
+        members.update(("/".join([*others * pooled, file]), folder / file) for file in files)
+    remarks = [layout, f"only {pattern.text}" if pattern else _without_images(root, tree, unread)]
+    layout = "; ".join(filter(None, remarks))
     return Dataset(folder_name(root), dict(sorted(classes.items())), layout=layout)
+
+
+def chosen_files(
+    root: Path,
+    pattern: Pattern | None,
+    keep: Callable[[str], bool] = is_image,
+    unread: dict[Parts, list[str]] | None = None,
+) -> dict[Parts, list[str]]:
+    found = walk(root, keep, unread)
+    if pattern:
+        found = ((parts, [f for f in files if pattern.match(parts, f)]) for parts, files in found)
+    return {parts: files for parts, files in found if files}
+
+
+def _without_images(root: Path, tree: Tree, unread: Tree) -> str:
+    """Names the folders that lie as classes do but hold no image, or refuses if they may be one."""
+    depth = len(next(iter(tree)))
+    folders = {"/".join(parts): files for parts, files in unread.items() if len(parts) == depth}
+    for folder, files in folders.items():
+        if unknown := [file for file in files if not _DOCUMENT.fullmatch(file)]:
+            raise InputError(
+                f"{root / folder} holds files ({some(unknown, 3)}) but no image that can be read. "
+                "Convert them to PNG, or move the folder away if it is no class."
+            )
+    return f"no images in {some(folders)}" if folders else ""
 
 
 def folder_name(folder: Path) -> str:
@@ -99,40 +166,3 @@ def folder_name(folder: Path) -> str:
 
 def _is_broken_link(entry: os.DirEntry[str]) -> bool:
     return entry.is_symlink() and not Path(entry.path).exists()
-
-
-def _class_levels(root: Path, folders: dict[Parts, list[str]]) -> tuple[list[int], str]:
-    """Decides which levels of the tree name a class, and says so in words."""
-    if not folders:
-        raise InputError(f"{root} holds no images. Expected {root}/<class>/<image>.")
-    shallow, deep = min(folders, key=len), max(folders, key=len)
-    if not deep:
-        raise InputError(f"{root} holds images but no class folders: use {root}/<class>/<image>.")
-    if len(shallow) < len(deep):
-        raise InputError(
-            f"The classes in {root} are ambiguous: {root.joinpath(*shallow)} holds images "
-            f"({some(folders[shallow], 3)}), but others lie deeper, in {root.joinpath(*deep)}. "
-            "Put every image in a class folder, with all of those at the same depth."
-        )
-    names = [sorted({parts[level] for parts in folders}) for level in range(len(deep))]
-    varying = [level for level, seen in enumerate(names) if len(seen) > 1] or [len(deep) - 1]
-    splits = [level for level in varying if _SPLITS.issuperset(map(str.lower, names[level]))]
-    levels = [level for level in varying if level not in splits]
-    if not levels:
-        raise InputError(f"{root} holds splits ({some(names[splits[0]])}) but no class folders.")
-    remarks = [f"pooled across {some(names[level])}" for level in splits]
-    if len(levels) > 1:
-        _refuse_unknown_splits(root, [names[level] for level in levels])
-        remarks.append(f"each innermost folder is a class, such as {'/'.join(deep)}")
-    return levels, "; ".join(remarks)
-
-
-def _refuse_unknown_splits(root: Path, levels: list[list[str]]) -> None:
-    """With train/cat beside holdout/cat, one class would silently become two."""
-    for names in levels[:-1]:
-        words = [set(name.lower().replace("-", "_").split("_")) for name in names]
-        if sum(bool(_SPLITS & each) for each in words) * 2 >= len(names):
-            raise InputError(
-                f"The classes in {root} are ambiguous: {some(names)} may be splits or groups of "
-                "classes. Give one of those folders, or name them train, val and test."
-            )

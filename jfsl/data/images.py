@@ -3,27 +3,36 @@
 import contextlib
 import dataclasses
 import io
+import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import pillow_heif
 from jaxtyping import UInt8
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+from pillow_heif import HeifImageFile
 
 from jfsl import storage
+from jfsl.data import tones, unusual_files
+from jfsl.data.unusual_files import JPEG_END, JPEG_START, PNG_START, TIFF_STARTS
 from jfsl.errors import InputError
 
 MAX_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
 MAX_ASPECT_RATIO = 1000
 # Pillow opens more, but some of its plugins start outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF", "HEIF", "JPEG2000")
-_JPEG_START, _JPEG_END, _PNG_END = b"\xff\xd8\xff", b"\xff\xd9", b"IEND\xaeB`\x82"
-
-pillow_heif.register_heif_opener()
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "AVIF", "JPEG2000")
+_PNG_END = b"IEND\xaeB`\x82"
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(InputError):
@@ -75,39 +84,37 @@ def _resize_aligned(pixels: np.ndarray, size: int) -> UInt8[np.ndarray, "size si
 
 
 def decode(source: bytes | Image.Image | np.ndarray, least_side: int | None = None) -> Image.Image:
-    """Decodes an image to upright RGB. A JPEG may shrink to `least_side`, which is much faster."""
+    """Decodes an image to upright sRGB. A JPEG may shrink to `least_side`, which is much faster."""
     with _explained():
-        if isinstance(source, np.ndarray | Image.Image):
-            image = _from_array(source) if isinstance(source, np.ndarray) else source
-            _check_size(image)
-            return _to_rgb(ImageOps.exif_transpose(image))
-        image = _open(source)
-        if least_side:
-            image.draft(None, (least_side, least_side))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        if isinstance(source, np.ndarray):
+            image = _from_array(source)
+        else:
+            image = _from_file(source, least_side) if isinstance(source, bytes) else _loaded(source)
+        _check_size(*image.size)
+        return tones.to_rgb(_upright(image))
 
 
 def check(data: bytes) -> None:
     """Finds empty, truncated and foreign files, mostly without decoding them."""
     # Pillow parses a JPEG's header in Python, so no number of threads would make that faster.
-    if data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
+    if data.startswith(JPEG_START) and data.endswith(JPEG_END):
         return
     with _explained():
-        image = _open(data)
-        # HEIF is slow to decode, so a damaged one is only found when its turn comes.
-        if image.format != "HEIF" and not data.endswith(_PNG_END):
-            image.draft(None, (1, 1))
-            image.load()
+        if data.startswith(PNG_START) and data.endswith(_PNG_END):
+            _check_limits(*struct.unpack(">II", data[16:24]))
+        elif data[8:12] in _HEIF_BRANDS:  # It is slow to decode, so damage waits for its turn.
+            _open(io.BytesIO(data))
+        else:
+            _from_file(data, 1)
 
 
 def looks_like_image(path: Path) -> bool:
     """Whether a file's header is an image's, whatever its name says."""
     try:
-        with _explained(), storage.open_ranges(path) as file, Image.open(file, formats=FORMATS):
-            return True
-    except UnreadableImage:
-        return False
+        with _explained(), storage.open_ranges(path) as file:
+            return file.read(4) in TIFF_STARTS or bool(_open(file, limited=False))
+    except UnreadableImage as error:
+        return isinstance(error.__cause__, Image.DecompressionBombError)
 
 
 @contextlib.contextmanager
@@ -116,23 +123,85 @@ def _explained() -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         raise UnreadableImage("not an image in a supported format") from None
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(_past_pillows_limit()) from error
     except Exception as error:  # Decoders raise many types on damaged data.
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error).strip()) from error
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UnreadableImage(cause) from error
 
 
-def _open(data: bytes) -> Image.Image:
+def _from_file(data: bytes, least_side: int | None) -> Image.Image:
+    def load(data: bytes) -> Image.Image:
+        image = _open(io.BytesIO(data))
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        return image
+
     if not data:
         raise ValueError("the file is empty")
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
-    _check_size(image)
+    if data.startswith(TIFF_STARTS):
+        return unusual_files.tiff(data, _check_limits) or load(data)
+    if unusual_files.is_deep_colour_png(data):
+        return unusual_files.png(data, _check_limits)
+    try:
+        return load(data)
+    except (OSError, ValueError) as error:
+        if data.startswith(JPEG_START) and isinstance(error, OSError):
+            return unusual_files.unterminated_jpeg(data, load)
+        if data.startswith(PNG_START) and "MAX_TEXT" in str(error):
+            return unusual_files.png(data, _check_limits)
+        raise
+
+
+def _open(file: IO[bytes], limited: bool = True) -> Image.Image:
+    file.seek(0)
+    brand = file.read(12)[8:]
+    file.seek(0)
+    try:
+        image: Image.Image = Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        if brand not in _HEIF_BRANDS:
+            raise
+        file.seek(0)
+        image = HeifImageFile(file)  # Registering it with Pillow would change the whole process.
+    if limited:
+        _check_limits(*image.size)
     return image
 
 
-def _check_size(image: Image.Image) -> None:
-    width, height = image.size
+def _loaded(image: Image.Image) -> Image.Image:
+    if getattr(image, "tile", None) and not getattr(image, "fp", True):
+        raise ValueError("its file was closed before its pixels were loaded; call load() first")
+    image.load()
+    return image
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # Such EXIF names no orientation.
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _check_limits(width: int, height: int) -> None:
+    """For files, the process's own limit holds too. Pillow refuses at twice its setting."""
+    _check_size(width, height)
+    if width * height > 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+        raise Image.DecompressionBombError
+
+
+def _past_pillows_limit() -> str:
+    if (limit := 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)) >= MAX_PIXELS:
+        return f"it is past the limit of {MAX_PIXELS:,} pixels"
+    return f"it is past the limit of {limit:,} pixels; raise PIL.Image.MAX_IMAGE_PIXELS to read it"
+
+
+def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"{width} × {height} is past the limit of {MAX_PIXELS:,} pixels")
-    if not 0 < max(image.size) <= MAX_ASPECT_RATIO * min(image.size):
+    if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
         raise ValueError(f"{width} × {height} is past the aspect limit of {MAX_ASPECT_RATIO}:1")
 
 
@@ -141,31 +210,11 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
         pixels = pixels[..., 0]
     if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] <= 4)):
         raise ValueError(f"expected (height, width) or (height, width, 1–4), got {pixels.shape}")
-    if pixels.dtype == np.uint8:
-        return Image.fromarray(pixels)
-    sixteen_bit = pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2
-    white = 65535 if sixteen_bit else 255 if pixels.dtype.kind in "iu" else 1
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
+        return Image.fromarray(tones.eight_bits(pixels))
+    white = 255 if pixels.dtype.kind in "iu" else 1
     if not (pixels.min() >= 0 and pixels.max() <= white):
         raise ValueError(
             f"{pixels.dtype} pixels must lie in [0, {white}], not [{pixels.min()}, {pixels.max()}]"
         )
     return Image.fromarray(np.rint(pixels * np.float32(255 / white)).astype(np.uint8))
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip these at 255. It reads 16-bit PGM files into its 32-bit mode.
-        pixels = np.asarray(image)
-        if pixels.min() < 0 or pixels.max() > 65535:
-            raise ValueError("its pixels need more than 16 bits; save it with 8 or 16")
-        if "transparency" in image.info:
-            pixels = np.where(pixels == image.info["transparency"], 65535, pixels)
-        image = _from_array(pixels.astype(np.uint16))
-    elif image.mode == "F":
-        image = _from_array(np.asarray(image))
-    elif image.mode == "CMYK" and image.info.get("icc_profile"):
-        profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

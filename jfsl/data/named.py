@@ -35,7 +35,7 @@ def parse(source: str) -> Source:
 
 
 def data_folder(data_dir: str) -> Path:
-    return storage.as_path(data_dir) if data_dir else storage.cache_dir() / "data"
+    return storage.as_path(data_dir) if data_dir else storage.data_dir()
 
 
 def weights_folder(data_dir: str) -> Path:

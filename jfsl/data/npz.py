@@ -1,6 +1,5 @@
 """Opens an .npz without reading its tables, which may be larger than the memory."""
 
-import shutil
 import struct
 import zipfile
 import zlib
@@ -11,7 +10,6 @@ import numpy as np
 from jfsl import storage
 from jfsl.errors import InputError
 from jfsl.rows import ArrayFile
-from jfsl.runtime.hashing import digest
 
 DAMAGED = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 MAX_UNPACKED_BYTES = 200 * 10**9
@@ -46,12 +44,8 @@ def _open(file: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.nd
             return np.lib.format.read_array(member)
         if entry.compress_type == zipfile.ZIP_STORED:
             return ArrayFile.open(file, _data_offset(file, entry))
-        version = digest(str(file.absolute()), file.stat().st_mtime_ns, entry.CRC, entry.filename)
-        unpacked = storage.cache_dir() / "copies" / f"{version.hex()}.npy"
-        if not unpacked.exists():
-            with storage.atomic_write(unpacked) as copy:
-                shutil.copyfileobj(member, copy, 2**20)
-        return ArrayFile.open(unpacked)
+    version = f"{file.absolute()} {file.stat().st_mtime_ns} {entry.CRC} {entry.filename}"
+    return ArrayFile.open(storage.cached_copy(version, "table.npy", lambda: archive.open(entry)))
 
 
 def _data_offset(file: Path, entry: zipfile.ZipInfo) -> int:

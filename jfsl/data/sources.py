@@ -1,21 +1,23 @@
 """Opens datasets and lists images, from what a user typed or passed."""
 
+import dataclasses
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from PIL import Image
 
 from jfsl import plugins
-from jfsl.data import named, stored, synthetic, tfds
+from jfsl.data import named, sheets, stored, synthetic, tfds
 from jfsl.data.catalogue import DATASETS
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Crop, Edited, ImageSource, Member
-from jfsl.data.folders import read_folder, walk
+from jfsl.data.folders import chosen_files, read_folder
+from jfsl.data.labels import read_labels
+from jfsl.data.patterns import Pattern
 from jfsl.data.splits import SPLITS
 from jfsl.errors import InputError
 from jfsl.storage import as_path, as_url, is_path
@@ -33,7 +35,7 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
         return named.open_named(source, Path() if at_hand else folder)
     inside = data_dir and not (as_url(path) or path.is_absolute())
     places = [folder / source, path] if inside else [path]
-    found = next((place for place in places if place.exists()), None)
+    found = next((place for place in places if place.exists() or Pattern.of(place)), None)
     if found is None and plugins.is_reference(source) and named.parse(source).split not in SPLITS:
         return _own_dataset(source)
     if found is None:
@@ -52,6 +54,8 @@ def _own_dataset(reference: str) -> Dataset:
     classes: dict[str, dict[str, ImageSource]] = {}
     try:
         for place, (image, label) in enumerate(listing()):
+            if stored.is_missing(label):
+                raise ValueError(f"the label is missing in row {place}")
             (classes.setdefault(str(label), {})[str(place)],) = _expand(image)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
@@ -61,28 +65,60 @@ def _own_dataset(reference: str) -> Dataset:
     return Dataset(reference, dict(sorted(classes.items())))
 
 
-def open_path(path: Path) -> Dataset:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if path.is_dir():
-        root = stored.authors_root(path)
-        return stored.read_authors_layout(root) if root else read_folder(path)
+def open_path(path: Path, known: Collection[str] = ()) -> Dataset:
+    """Opens class folders, a pattern, a table of labels or stored features."""
+    if not path.is_file():
+        root = stored.authors_root(path) if path.is_dir() else None
+        return stored.read_authors_layout(root) if root else read_folder(path, known=known)
+    if path.suffix.lower() in sheets.SUFFIXES:
+        return read_labels(path)
     if path.suffix.lower() != ".npz":
-        raise InputError(f"{path} is neither a folder nor an .npz of features. Unpack archives.")
-    blocks, labels = stored.load_npz(path)
+        raise InputError(
+            f"{path} is not a folder, a CSV of labels or an .npz of features. Unpack archives, and "
+            "put a pattern in quotes."
+        )
+    blocks, labels, specs = stored.load_npz(path)
     if labels is None:
         raise InputError(f"{path} has no array named 'labels'.")
-    return stored.from_arrays(path.stem, blocks, labels)
+    return dataclasses.replace(stored.from_arrays(path.stem, blocks, labels), specs=specs)
+
+
+def open_paths(paths: Sequence[Path], known: Collection[str] = ()) -> Dataset:
+    """Pools the classes of several sources of images. A file that two of them list counts once."""
+    first, *others = datasets = [open_path(path, known) for path in dict.fromkeys(paths)]
+    if not others:
+        return first
+    if any(dataset.blocks for dataset in datasets):
+        raise InputError("Give stored features alone, without other sources.")
+    classes: dict[str, dict[str, Path]] = {}
+    for dataset in datasets:
+        for label, members in dataset.classes.items():
+            classes.setdefault(label, {}).update((str(f.absolute()), f) for f in members.values())
+    return Dataset(
+        " + ".join(dataset.name for dataset in datasets),
+        dict(sorted(classes.items())),
+        layout="; ".join(dataset.layout for dataset in datasets if dataset.layout),
+        groups={file: group for dataset in datasets for file, group in dataset.groups.items()},
+    )
 
 
 def image_sources(given: Any) -> list[ImageSource]:
     """Lists paths, Pillow images and arrays, or one of them. Folders stand for their images."""
-    if isinstance(given, jax.Array):
+    if hasattr(given, "__array__"):  # Tensors, and columns of tables.
         given = np.asarray(given)
     if isinstance(given, np.ndarray) and given.dtype.kind in "fiub":
         # A stack of grey images is told from one colour image by its last axis.
         is_stack = given.ndim == 4 or (given.ndim == 3 and given.shape[-1] > 4)
+        if is_stack and given.ndim == 3 and len(given) in (3, 4):
+            raise InputError(
+                f"An array of shape {given.shape} may be one image with its channels first, or "
+                f"{len(given)} grey ones. Move the channels to the last axis, or give a list."
+            )
         given = given if is_stack else [given]
+    elif isinstance(given, np.ndarray) and given.ndim == 2:
+        if given.shape[1] != 1:
+            raise InputError(f"Give one column of paths, not a table of {given.shape[1]}.")
+        given = given[:, 0]
     elif isinstance(given, str | os.PathLike | Image.Image) or not isinstance(given, Iterable):
         given = [given]
     sources = [source for item in given for source in _expand(item)]
@@ -99,9 +135,11 @@ def _expand(item: Any) -> list[ImageSource]:
             raise InputError(f"An image is a path, a Pillow image or an array, not {item!r:.60}.")
         return [np.asarray(item)]
     path = as_path(item)
-    if not path.is_dir():
+    pattern = Pattern.of(path)
+    if not (pattern or path.is_dir()):
         return [path]
-    found = [path.joinpath(*parts, file) for parts, files in walk(path) for file in files]
-    if not found:
+    root = pattern.root if pattern else path
+    tree = chosen_files(root, pattern)
+    if not tree:
         raise InputError(f"{path} holds no images.")
-    return list(found)
+    return [root.joinpath(*parts, file) for parts, files in tree.items() for file in files]

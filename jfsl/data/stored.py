@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jfsl.data.dataset import Dataset
+from jfsl.data.dataset import Dataset, Spec
+from jfsl.data.features import SPECS, Block, Features, parse_specs, specs_of
 from jfsl.data.folders import folder_name, is_image, read_folder, walk
 from jfsl.data.npz import DAMAGED, open_npz
 from jfsl.errors import InputError, some, unknown
@@ -57,14 +58,23 @@ def _read_rows(name: str, table: np.ndarray | ArrayFile, rows: Sequence[int]) ->
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
     """Checks that there is one label, not missing, for each of `count` examples."""
-    labels = np.asarray(labels)
-    labels = labels[:, 0] if labels.shape == (count, 1) else labels
-    if labels.shape != (count,):
-        raise InputError(f"Expected {count:,} labels, one per example, not shape {labels.shape}.")
-    missing = [row for row, label in enumerate(labels.tolist()) if label is None or label != label]
-    if missing:
+    # As plain arrays, text and NaN together would all become text.
+    objects = np.asarray(labels if isinstance(labels, list | tuple) else np.asarray(labels), object)
+    if objects.shape not in ((count,), (count, 1)):
+        raise InputError(f"Expected {count:,} labels, one per example, not shape {objects.shape}.")
+    if missing := [row for row, label in enumerate(objects.ravel()) if is_missing(label)]:
         raise InputError(f"The label is missing in row {some(missing)}.")
+    labels = np.asarray(labels).ravel()
     return labels.astype(str) if labels.dtype.kind == "S" else labels
+
+
+def is_missing(value: Any) -> bool:
+    try:
+        return bool(
+            value is None or value != value or (isinstance(value, str) and not value.strip())
+        )
+    except TypeError:  # pandas' NA is neither true nor false.
+        return True
 
 
 def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: Any) -> Dataset:
@@ -78,7 +88,7 @@ def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels
         members = classes.setdefault(str(labels[row]), {})
         members[str(len(members))] = row
     readers = {key: functools.partial(_read_rows, key, table) for key, table in tables.items()}
-    return Dataset(name, classes, readers)
+    return Dataset(name, classes, readers, specs=specs_of(features))
 
 
 def choose_blocks(dataset: Dataset, chosen: Sequence[str]) -> list[str]:
@@ -90,11 +100,17 @@ def choose_blocks(dataset: Dataset, chosen: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen)) or sorted(dataset.blocks, key=lambda n: (len(n), n))
 
 
-def load_npz(path: Path) -> tuple[dict[str, Any], Any]:
-    """Returns a file's blocks and labels. Other 1-D arrays, such as file names, are left alone."""
+def read_blocks(dataset: Dataset, chosen: Sequence[str] = ()) -> Features:
+    examples, names = dataset.examples, choose_blocks(dataset, chosen)
+    return Features({n: Block.of(dataset.blocks[n](examples), dataset.specs.get(n)) for n in names})
+
+
+def load_npz(path: Path) -> tuple[dict[str, Any], Any, dict[str, Spec]]:
+    """Returns a file's blocks, labels and specs. Other 1-D arrays are left alone."""
     arrays = open_npz(path)
     labels = arrays.pop("labels", None)
-    return {name: array for name, array in arrays.items() if len(array.shape) > 1}, labels
+    specs = parse_specs(arrays[SPECS], path) if SPECS in arrays else {}
+    return {name: array for name, array in arrays.items() if len(array.shape) > 1}, labels, specs
 
 
 def authors_root(folder: Path) -> Path | None:

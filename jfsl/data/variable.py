@@ -84,7 +84,7 @@ class Variable(Setting):
 
         support = part(shots, starts, MOST_SUPPORT)
         asked = part(queries, starts + shots, MOST_WAYS * MOST_QUERIES)
-        return Episodes._make([*support, *asked, real, seeds.astype(np.uint32)])
+        return Episodes._make([*support, *asked, real, seeds.astype(np.uint32)]).shuffled()
 
     def _classes(self, for_ways: np.ndarray, for_classes: np.ndarray) -> tuple[Counts, np.ndarray]:
         lengths = np.array([len(pool) for pool in self.pools])

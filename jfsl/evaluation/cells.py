@@ -1,6 +1,7 @@
 """Runs a plan's cells, recording every episode under a key of all that decides it."""
 
 import dataclasses
+import functools
 import hashlib
 import time
 import traceback
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from jfsl.data.episodes import Episodes, Setting
 from jfsl.errors import InputError
 from jfsl.evaluation.inputs import Inputs
+from jfsl.evaluation.leaks import Leaks
 from jfsl.evaluation.plan import Plan
 from jfsl.evaluation.results import Result
 from jfsl.learners.base import Learner
@@ -25,7 +27,7 @@ from jfsl.rows import RowStore
 from jfsl.runtime import cluster, devices, host, programs
 from jfsl.runtime.hashing import digest
 
-RECORDS_VERSION = 1
+RECORDS_VERSION = 2
 
 
 @dataclasses.dataclass
@@ -38,6 +40,7 @@ class _Fits:
     on_products: PaddedRunners | None = None
     error: str = ""
     keys: list[bytes] = dataclasses.field(default_factory=list)
+    left_out: int = 0
 
     @property
     def key(self) -> bytes:
@@ -84,6 +87,7 @@ class Cells:
         sweep = self._plan.sweep
         largest = [setting.paddings[-1] for setting in sweep.settings]
         cost = sum(direct_cost(sweep.count, size.support, size.queries) for size in largest)
+        self._leaks = Leaks(self._plan, self._inputs)
         for learner, each in self._fits.items():
             table, twin = self._inputs.table, learner.on_products
             twin = twin if twin and grams_pay(twin, table, cost) else None
@@ -125,7 +129,7 @@ class Cells:
         first, widths = fits.methods[0], self._inputs.table.widths
         example = fits.setting.sample(self._plan.dataset.sizes, 0, range(1))
         name = f"{first.name} of {learner.input}" if first.built_in else ""
-        return PaddedRunners(learner, widths, fits.setting, example, name)
+        return PaddedRunners(learner, widths, fits.setting, example, name, self._inputs.trusted)
 
     def _store(self, fits: _Fits) -> RowStore:
         return RowStore(self._records / digest(fits.key, self._inputs.block_keys).hex())
@@ -140,8 +144,11 @@ class Cells:
             self._store(fits) as store,
             tqdm(desc=fits.title, total=count, unit="episode", delay=1, leave=False) as bar,
         ):
-            pages = self._plan.episodes(fits.setting)
-            for page, keys in host.prefetched((page, self._episode_keys(page)) for page in pages):
+            without_leaks = functools.partial(self._leaks.without, fits.setting)
+            pages = map(without_leaks, self._plan.episodes(fits.setting))
+            keyed = ((page, left_out, self._episode_keys(page)) for page, left_out in pages)
+            for page, left_out, keys in host.prefetched(keyed):
+                fits.left_out += left_out
                 numbers = len(fits.keys) + np.arange(len(keys))
                 fits.keys += keys
                 own = numbers % cluster.size() == cluster.index()
@@ -153,6 +160,11 @@ class Cells:
                     store.add([keys[i] for i in todo[done]], np.column_stack([rows, seconds]))
                     before = max(now, before)
                     bar.update(len(rows))
+        if not fits.keys:
+            raise InputError(
+                f"{self._plan.dataset.name} leaves nothing to score at {fits.setting}: every query "
+                "is a copy of a support image, or in its group."
+            )
 
     def _episode_keys(self, page: Episodes) -> list[bytes]:
         content = self._inputs.row_keys
@@ -173,7 +185,11 @@ class Cells:
         if learner.selection and rows is not None:
             selection = self._by_block(rows[:, len(columns) : -1])
         dataset, setting = self._plan.dataset, fits.setting
+        episodes, block_keys = digest(b"".join(fits.keys)), self._inputs.block_keys
         for (name, extractors), column in columns.items():
+            computation: tuple[Any, ...] = fits.key, block_keys
+            if method.one_per_block and method.built_in and block_keys:
+                computation = (block_keys[column],)  # The other blocks have no part in it.
             yield Result(
                 dataset.name,
                 name,
@@ -193,6 +209,10 @@ class Cells:
                 training="; ".join(run.describe() for run in self._plan.runs_behind(extractors)),
                 precision=devices.target().precision,
                 error=fits.error,
+                left_out=fits.left_out,
+                seen_classes=bool(set(extractors) & set(self._plan.seen)),
+                key=digest(*computation, episodes).hex(),
+                origin=self._plan.origin | {"learner": learner},
             )
 
     def _by_block(self, selection: np.ndarray) -> dict[str, np.ndarray]:

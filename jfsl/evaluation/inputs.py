@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
     table: Table
     row_keys: UInt64[np.ndarray, " row"]
     block_keys: tuple[bytes, ...]
+    trusted: frozenset[str] = frozenset()
 
 
 def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
@@ -43,7 +44,8 @@ def stored_inputs(plan: Plan, chosen: Sequence[str] = ()) -> Inputs:
     table = Table(
         len(examples), widths, lambda name, rows: readers[name]([examples[r] for r in rows])
     )
-    return Inputs(table, shorten([running.digest() for running in hashes]), ())
+    trusted = frozenset(name for name, spec in plan.dataset.specs.items() if spec.trusted)
+    return Inputs(table, shorten([running.digest() for running in hashes]), (), trusted)
 
 
 def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inputs:
@@ -51,7 +53,8 @@ def extracted_inputs(networks: Sequence[Network], keys: Sequence[bytes]) -> Inpu
     stores = {network.name: network.store for network in networks}
     widths = {network.name: network.width for network in networks}
     table = Table(len(keys), widths, lambda name, rows: stores[name].read([keys[r] for r in rows]))
-    return Inputs(table, shorten(keys), tuple(network.key for network in networks))
+    trusted = frozenset(network.name for network in networks if network.spec.trusted)
+    return Inputs(table, shorten(keys), tuple(network.key for network in networks), trusted)
 
 
 def pixel_inputs(plan: Plan, keys: Sequence[bytes], name: str, view: View) -> Inputs:

@@ -82,6 +82,8 @@ class Plan:
 
     def __init__(self, sweep: Sweep, dataset: Dataset, runs: Sequence[Run] = ()) -> None:
         self.runs = runs
+        self.seen: Sequence[str] = ()  # The blocks that were trained on these classes.
+        self.origin: dict[str, str] = {}  # What may tell its results from others of the same name.
         settings = tuple(setting.within(dataset) for setting in sweep.settings)
         self.sweep, self.dataset = dataclasses.replace(sweep, settings=settings), dataset
 

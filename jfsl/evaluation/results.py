@@ -1,6 +1,8 @@
 """The result of one cell of a sweep."""
 
+import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,10 @@ class Result:
         classes, images: The size of the dataset.
         draw: Equal for results whose episodes are the same at equal settings.
         precision: float32, or the 16-bit type of mixed precision.
+        left_out: The queries that were not scored, since they would have leaked.
+        seen_classes: Whether an extractor was trained on the dataset's classes.
+        key: Equal for results that were computed alike.
+        variant: Tells it from other results of the same names.
     """
 
     dataset: str
@@ -50,6 +56,11 @@ class Result:
     training: str = ""  # Describes the training runs among the extractors.
     precision: str = "float32"
     error: str = ""
+    left_out: int = 0
+    seen_classes: bool = False
+    key: str = ""
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `told_apart`.
+    variant: str = ""
     run: str = ""  # Set only where several runs disagree.
 
     @property
@@ -74,8 +85,16 @@ class Result:
         return Setting(self.ways, self.shots, self.queries)
 
     @property
-    def identity(self) -> tuple[object, ...]:
-        return self.cell, self.queries, self.subset, self.draw, self.head_settings, self.precision
+    def label(self) -> tuple[object, ...]:
+        """All that a table shows of it, besides its figures."""
+        return (
+            self.cell,
+            self.queries,
+            self.subset,
+            self.head_settings,
+            self.precision,
+            self.variant,
+        )
 
     @property
     def failure(self) -> str:
@@ -92,3 +111,33 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<{self.cell}: {self.accuracy:.2f} ± {self.ci95:.2f}>"
+
+
+def told_apart(results: Sequence[Result]) -> list[Result]:
+    """Keeps one of each distinct result. Those with one label get what differs as their variant."""
+    alike: dict[object, dict[str, Result]] = collections.defaultdict(dict)
+    learners: dict[str, list[object]] = collections.defaultdict(list)
+    for result in results:
+        alike[result.label].setdefault(result.key, result)
+        if result.origin["learner"] not in learners[result.method]:
+            learners[result.method].append(result.origin["learner"])
+
+    def facts(result: Result) -> dict[str, object]:
+        return result.origin | {
+            "learner": learners[result.method].index(result.origin["learner"]) + 1
+        }
+
+    kept = []
+    for own in (list(each.values()) for each in alike.values()):
+        differing = [name for name in facts(own[0]) if len({facts(r)[name] for r in own}) > 1]
+        # Each cell of a config makes its own learners, which may well be equal.
+        for names in ([name for name in differing if name != "learner"], differing):
+            variants = [", ".join(f"{name} {facts(r)[name]}" for name in names) for r in own]
+            if len(set(variants)) == len(own):
+                break
+        else:
+            variants = [f"number {number + 1}" for number in range(len(own))]
+        kept += [
+            dataclasses.replace(r, variant=v, origin={}) for r, v in zip(own, variants, strict=True)
+        ]
+    return kept

@@ -98,14 +98,15 @@ def _classes(run: runs.Run, part: str, dataset: Dataset) -> set[str]:
 
 
 def check_seen_images(plan: Plan, keys: Sequence[bytes], run: runs.Run) -> str:
-    """Refuses a leak. Published splits repeat a few images across classes, which it reports."""
+    """Refuses a leak. Published splits repeat a few images across classes, which go unscored."""
     seen, sizes = np.isin(shorten(keys), run.images), plan.dataset.sizes
     what = f"{seen.sum():,} of the images that these episodes take from {plan.dataset.name}"
     classes = np.searchsorted(np.cumsum(sizes), plan.used, "right")
     most_of_a_class = (2 * np.bincount(classes, seen) > np.bincount(classes)).any()
     if most_of_a_class or seen.mean() > _STRAY_SHARE:
         raise _leak(run, what)
-    return f"{run.name} was trained on {what}, under other classes." if seen.any() else ""
+    remark = f"{run.name} was trained on {what}, under other classes. They are not scored."
+    return remark if seen.any() else ""
 
 
 def _leak(run: runs.Run, what: str) -> InputError:

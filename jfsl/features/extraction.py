@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
@@ -12,13 +13,16 @@ import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from jfsl import cache
 from jfsl.data import examples
 from jfsl.data.examples import ImageSource
+from jfsl.data.features import Block, Features
 from jfsl.data.images import UnreadableImage, View
 from jfsl.errors import InputError
 from jfsl.features.identity import Outcome, identify
 from jfsl.features.network import Network
 from jfsl.features.program import Outputs, Program
+from jfsl.rows import LostRows
 from jfsl.runtime import cluster, devices, host
 
 _IMAGES_PER_TASK = 8
@@ -39,11 +43,25 @@ class _Job(NamedTuple):
 
 
 def features_of(
-    networks: Sequence[Network], sources: Sequence[ImageSource]
-) -> dict[str, np.ndarray]:
-    keys = identify_all(sources)
-    embed_all(networks, sources, keys)
-    return {network.name: network.store.read(keys) for network in networks}
+    networks: Sequence[Network], sources: Sequence[ImageSource], cache_arrays: bool = True
+) -> Features:
+    """Without `cache_arrays`, images from memory leave nothing in the cache."""
+    if not cache_arrays and any(map(examples.in_memory, sources)):
+        networks = [dataclasses.replace(network, cached=False) for network in networks]
+    return read_features(networks, sources, identify_all(sources))
+
+
+def read_features(
+    networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
+) -> Features:
+    def attempt() -> Features:
+        embed_all(networks, sources, keys)
+        return Features({n.name: Block.of(n.store.read(keys), n.spec) for n in networks})
+
+    try:
+        return attempt()
+    except LostRows:  # Another process has just pruned the cache.
+        return attempt()
 
 
 def identify_all(sources: Sequence[ImageSource]) -> list[bytes]:
@@ -68,7 +86,7 @@ def embed_all(
     done = embed(networks, cluster.share(sources), cluster.share(keys))
     _refuse_unreadable(sources, [done.failures.get(key) for key in cluster.share(keys)])
     counts, seconds = zip(*cluster.gather(done[:2]), strict=True)
-    for network in networks:
+    for network in networks if cluster.size() > 1 else ():
         network.store.refresh()
     return Extraction(sum(counts), max(seconds), {})
 
@@ -118,7 +136,10 @@ def embed(
             for network, own_keys, features in outputs:
                 network.store.add(own_keys, features)
             bar.update(count)
-    return Extraction(len(jobs) - len(failures), time.perf_counter() - started, failures)
+    seconds = time.perf_counter() - started
+    if jobs:
+        cache.keep_within_limit()
+    return Extraction(len(jobs) - len(failures), seconds, failures)
 
 
 def _decoded(

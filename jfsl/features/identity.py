@@ -6,6 +6,7 @@ import itertools
 import os
 import platform
 import sqlite3
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jfsl.runtime import host
 from jfsl.storage import cache_dir
 
 _FILES_PER_TRANSACTION = 512
-_RECALL = "SELECT key FROM files WHERE path = ? AND stamp = ?"
+_RECALL = "SELECT key, checksum FROM files WHERE path = ?"
 _REMEMBER = "REPLACE INTO files VALUES (?, ?, ?)"
 Outcome = bytes | UnreadableImage
 
@@ -44,7 +45,7 @@ def _with_memory(use: Callable[[sqlite3.Connection], Any]) -> Any:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with contextlib.closing(sqlite3.connect(file, timeout=10)) as memory, memory:
-                memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, stamp, key)")
+                memory.execute("CREATE TABLE IF NOT EXISTS files (path PRIMARY KEY, key, checksum)")
                 return use(memory)
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
@@ -60,8 +61,13 @@ def _identify_page(sources: Sequence[ImageSource]) -> list[Outcome]:
         except OSError:  # Reading it will say why.
             place, stamp = "", ""
         versions.append((os.fsencode(place), stamp))
-    rows = _with_memory(lambda memory: [memory.execute(_RECALL, v).fetchone() for v in versions])
-    keys: list[Any] = [row and row[0] for row in rows or [None] * len(sources)]
+    rows = _with_memory(
+        lambda memory: [memory.execute(_RECALL, v[:1]).fetchone() for v in versions]
+    )
+    keys: list[Any] = [
+        row[0] if row and row[1] == _checksum(version, row[0]) else None
+        for version, row in zip(versions, rows or [None] * len(sources), strict=True)
+    ]
     new = [index for index, key in enumerate(keys) if key is None]
     readers = host.readers(b"://" in versions[0][0])
     # Handing a thread one small file would take as long as reading it.
@@ -70,11 +76,18 @@ def _identify_page(sources: Sequence[ImageSource]) -> list[Outcome]:
     for index, key in zip(itertools.chain(*tasks), itertools.chain(*outcomes), strict=True):
         keys[index] = key
     learned = [
-        (*versions[i], keys[i]) for i in new if versions[i][1] and isinstance(keys[i], bytes)
+        (versions[i][0], keys[i], _checksum(versions[i], keys[i]))
+        for i in new
+        if versions[i][1] and isinstance(keys[i], bytes)
     ]
     if learned:
         _with_memory(lambda memory: memory.executemany(_REMEMBER, learned))
     return keys
+
+
+def _checksum(version: tuple[bytes, str], key: object) -> int:
+    """It fails if the file has changed, or if the database is damaged."""
+    return zlib.crc32(ascii((version, key)).encode())
 
 
 def _read(source: ImageSource) -> Outcome:

@@ -10,7 +10,8 @@ from typing import Any
 import PIL
 
 from jfsl import storage
-from jfsl.data import examples, images
+from jfsl.data import examples, images, tones, unusual_files
+from jfsl.data.dataset import Spec
 from jfsl.data.images import View
 from jfsl.errors import InputError, all_of
 from jfsl.features.program import Program
@@ -21,8 +22,9 @@ from jfsl.runtime import host
 from jfsl.runtime.hashing import digest
 
 
+@functools.cache
 def decoder_version() -> tuple[str, ...]:
-    return inspect.getsource(images), inspect.getsource(examples), PIL.__version__
+    return *map(inspect.getsource, (images, tones, unusual_files, examples)), PIL.__version__
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +35,15 @@ class Network:
     program: Program
     output: int
     view: View
+    cached: bool = True
+
+    def __post_init__(self) -> None:
+        folder = storage.cache_dir() / "features" / self.key.hex()
+        self.store = RowStore(folder if self.cached else None, is_cache=True)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(*self.program.facts["spec"])
 
     @property
     def width(self) -> int:
@@ -51,10 +62,6 @@ class Network:
     def key(self) -> bytes:
         computation = self.program.facts["computation"]
         return digest(computation, self.output, self.view, decoder_version())
-
-    @functools.cached_property
-    def store(self) -> RowStore:
-        return RowStore(storage.cache_dir() / "features" / self.key.hex())
 
     def share_features(self, folder: Path) -> SharedRows:
         """From now on, also keeps features where other hosts can read them."""

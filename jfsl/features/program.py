@@ -199,6 +199,7 @@ def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
         weights_ids=[identity or portable.hex() for identity in loaded.weights_ids],
         view=dataclasses.astuple(loaded.view),
         precision=target.precision if loaded.mixed_precision else "float32",
+        spec=loaded.spec,
         values=values.hex(),
         computation=digest(lowered, values).hex(),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -31,15 +32,25 @@ class Task(NamedTuple):
 
     ways: int
     blocks: tuple[str, ...]
+    trusted: frozenset[str] = frozenset()  # The blocks whose extractors' specs say so.
 
 
-@dataclasses.dataclass(frozen=True)
+def _no_params(task: Task) -> None:
+    return None
+
+
+def _unchanged(block: Array) -> Array:
+    return block
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
     """Two pure functions of one episode. Callers add `vmap` and `jit`.
 
     Attributes:
         fit: `(params, key, support, labels, mask) -> state`, where state is any pytree of arrays.
         score: `(params, state, queries) -> scores`, one per query and class; the highest wins.
+            With a fourth argument, it also gets a mask that is False for padded queries.
         params: Gives the static `params` for a task.
         input: What `support` and `queries` are. "features" is the concatenation of the blocks,
             `[image, dim]`, and "products" its inner products with the support images,
@@ -56,19 +67,28 @@ class Learner:
 
     fit: Callable[..., Any]
     score: Callable[..., Array]
-    params: Callable[[Task], Any] = lambda task: None
+    params: Callable[[Task], Any] = _no_params
     input: Literal["features", "blocks", "products", "block_products"] = "features"
-    transform: Callable[[Array], Array] = lambda block: block
+    transform: Callable[[Array], Array] = _unchanged
     selection: Callable[..., Float[Array, " block"]] | None = None
     transductive: bool = False
     per_block: bool = False
     variants: tuple[str, ...] = ()
-    weights: Any = dataclasses.field(default=None, compare=False)
+    weights: Any = None
     on_products: "Learner | None" = None
 
     @property
     def takes_products(self) -> bool:
         return self.input in ("products", "block_products")
+
+    @functools.cached_property
+    def takes_query_mask(self) -> bool:
+        arguments = inspect.signature(self.score).parameters.values()
+        positional = [each for each in arguments if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return any(each.default is each.empty or "mask" in each.name for each in positional[3:4])
+
+    def scores(self, params: Any, state: Any, queries: Any, real: Bool[Array, " query"]) -> Array:
+        return self.score(params, state, queries, *[real] * self.takes_query_mask)
 
     def present(self, blocks: Blocks, support: Blocks) -> Any:
         """Turns transformed blocks into this learner's input."""

@@ -1,7 +1,6 @@
 """A learner fitted on each block alone, and the paper's two ways to combine those fits."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,10 +28,9 @@ def per_block(learner: Learner, params: Callable[[Task, str], Any] | None = None
     def fit(
         params: dict[str, Any], key: PRNGKeyArray, support: Any, labels: Labels, mask: Mask
     ) -> list[Any]:
-        # A key from the block's name keeps its result independent of the other blocks.
-        keys = [jax.random.fold_in(key, zlib.crc32(name.encode())) for name in params]
-        fits = zip(params.values(), keys, support, strict=True)
-        return [learner.fit(own, key, alone(block), labels, mask) for own, key, block in fits]
+        # With one key for all, a block's result depends neither on its name nor on the others.
+        fits = zip(params.values(), support, strict=True)
+        return [learner.fit(own, key, alone(block), labels, mask) for own, block in fits]
 
     def score(params: dict[str, Any], states: list[Any], queries: Any) -> BlockScores:
         fits = zip(params.values(), states, queries, strict=True)

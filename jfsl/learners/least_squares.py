@@ -1,6 +1,7 @@
 """Class-balanced ridge regression with an intercept, and its exact leave-one-out predictions."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jfsl.runtime import devices
 from jfsl.runtime.products import materialised
 
 LeftOut = Float[Array, "support way"]
+_PAGE_ROWS = 2048
 
 
 class Problem(NamedTuple):
@@ -37,24 +39,38 @@ class Problem(NamedTuple):
 
 
 def solve(
-    centred: Float[Array, "support dim"], problem: Problem, penalty: Array
-) -> tuple[Float[Array, "dim way"], LeftOut]:
-    """Solves in the smaller of sample and feature space. `penalty` is relative to the variance."""
-    if len(centred) <= centred.shape[1]:
-        coefficients, left_out = solve_dual(centred @ centred.T, problem, penalty)
-        return centred.T @ coefficients, left_out
-    root = jnp.sqrt(problem.weights)[:, None]
-    rows = root * centred
-    ridge = _absolute(penalty, jnp.sum(rows**2) / problem.weights.sum())
-    diagonal = jnp.arange(rows.shape[1])
-    factor = jax.lax.linalg.cholesky(
-        (rows.T @ rows).at[diagonal, diagonal].add(ridge), symmetrize_input=False
-    )
-    whitened = jax.scipy.linalg.solve_triangular(factor, rows.T, lower=True)
-    projected = whitened @ (root * problem.targets)
-    residuals = problem.targets - whitened.T @ projected / jnp.where(root > 0, root, 1)
-    solution = jax.scipy.linalg.solve_triangular(factor, projected, trans="T", lower=True)
-    return solution, problem.left_out(residuals, jnp.sum(whitened**2, axis=0))
+    centred: Callable[[Any], Float[Array, "row dim"]], dim: int, problem: Problem, penalty: Array
+) -> tuple[Float[Array, "dim way"], LeftOut, LeftOut]:
+    """Solves in the smaller of sample and feature space, and also gives the fitted scores.
+
+    `centred` gives any rows, so that a tall table is held only a page at a time. `penalty` is
+    relative to the variance.
+    """
+    if (count := len(problem.weights)) <= dim:
+        x = centred(slice(None))
+        coefficients, left_out = solve_dual(kernel := x @ x.T, problem, penalty)
+        return x.T @ coefficients, left_out, kernel @ coefficients
+    pages = -(-count // _PAGE_ROWS)
+    places = jnp.arange(pages * -(-count // pages)).reshape(pages, -1)
+
+    def add(sums: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
+        root = jnp.sqrt(problem.weights[rows] * (rows < count))[:, None]
+        x = root * centred(rows.clip(max=count - 1))
+        return (sums[0] + x.T @ x, sums[1] + x.T @ (root * problem.targets[rows])), None
+
+    zeros = jnp.zeros((dim, dim)), jnp.zeros((dim, problem.targets.shape[1]))
+    (scatter, moments), _ = jax.lax.scan(add, zeros, places)
+    ridge = _absolute(penalty, jnp.trace(scatter) / problem.weights.sum())
+    factor = jax.lax.linalg.cholesky((scatter + ridge * jnp.eye(dim)).T, symmetrize_input=False)
+    solution = jax.scipy.linalg.cho_solve((factor, True), moments)
+
+    def judge(rows: Array) -> tuple[Array, Array]:
+        x = centred(rows.clip(max=count - 1))
+        whitened = jax.scipy.linalg.solve_triangular(factor, x.T, lower=True)
+        return x @ solution, jnp.sum(whitened**2, axis=0)
+
+    fitted, distances = (jnp.concatenate(part)[:count] for part in jax.lax.map(judge, places))
+    return solution, problem.left_out(problem.targets - fitted, problem.weights * distances), fitted
 
 
 def solve_dual(

@@ -24,6 +24,12 @@ class Method:
     built_in: bool = True
     head_settings: str = ""  # Where they come from, if not from the paper.
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Ours are pickled by name."""
+        if METHODS.get(self.name) is self:
+            return find_method, (self.name,)
+        return super().__reduce_ex__(protocol)
+
     @property
     def one_per_block(self) -> bool:
         return self.learner.per_block and not self.ensemble

@@ -53,7 +53,7 @@ class Linear(NamedTuple):
 
 
 def params_for(task: Task) -> RidgeParams:
-    return RidgeParams(tuple(name.startswith("dinov2") for name in task.blocks))
+    return RidgeParams(tuple(name in task.trusted for name in task.blocks))
 
 
 def compress(block: Float[Array, "image dim"]) -> Float[Array, "image dim"]:
@@ -78,6 +78,7 @@ def fit(
         weights, penalty, judged = _tune(params, weights, grams, labels[rows], subset_mask)
 
     scales = jnp.hstack([own * weight for own, weight in zip(evening, weights**0.5, strict=True)])
+    means = jnp.hstack([problem.mean(x) for x in support])
     if len(labels) <= _TUNING_IMAGES:  # The subset is everything, so its products serve again.
         kernel = mix(weights, grams)
         coefficients, left_out = solve_dual(kernel, problem, penalty)
@@ -86,16 +87,19 @@ def fit(
             parts = [weight**0.5 * columns @ x for x, weight in zip(subset, weights, strict=True)]
         solution, fitted = jnp.hstack(parts).T, kernel @ coefficients
     else:
-        centred = problem.centre(jnp.hstack(support)) * scales
-        solution, left_out = solve(centred, problem, penalty)
-        fitted = centred @ solution
+
+        def centred(rows: Array | slice) -> Array:
+            real = (problem.weights[rows] > 0)[:, None]
+            return (jnp.hstack([block[rows] for block in support]) - means) * scales * real
+
+        solution, left_out, fitted = solve(centred, len(scales), problem, penalty)
     sharpness = jnp.asarray(params.sharpness)
     if several_shots:
         blending = _blending(params, fitted, labels, mask)
         solution, left_out = solution @ blending, left_out[rows] @ blending
         sharpness = _calibrate(params, left_out, labels[rows], mask._replace(support=judged))
     solution *= sharpness * scales[:, None]
-    shares, means = weights * (spreads + 1e-12), jnp.hstack([problem.mean(x) for x in support])
+    shares = weights * (spreads + 1e-12)
     return Linear(solution, -means @ solution, shares / shares.sum())
 
 
@@ -108,7 +112,7 @@ def score(params: RidgeParams, state: Linear, queries: Blocks) -> Scores:
 
 
 def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Float[Array, " block"]:
-    """Equal weights, except that DINOv2 outweighs all other blocks together.
+    """Equal weights, except that a trusted block outweighs all other blocks together.
 
     Its own spread is left in. That shrinks on images unlike its training data, and its say with it.
     """

@@ -44,9 +44,10 @@ class Runner:
         ways: int,
         example: Episodes,
         name: str = "",
+        trusted: frozenset[str] = frozenset(),
     ) -> None:
         self._learner, self._widths = learner, widths
-        self._params = learner.params(Task(ways, tuple(widths)))
+        self._params = learner.params(Task(ways, tuple(widths), trusted))
         self.weights = devices.replicate(learner.weights)
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
@@ -145,7 +146,7 @@ class Runner:
 
     def _judge(self, weights: Any, state: Any, queries: Any, episode: Any) -> Array:
         learner, params, real = self._learner, self._arguments(weights), episode.query_mask
-        scores = learner.score(params, state, queries)
+        scores = learner.scores(params, state, queries, real)
         several = len(self._widths) if learner.per_block else len(learner.variants)
         expected = (*[several] * bool(several), len(real), len(episode.class_mask))
         if scores.shape != expected:
@@ -159,6 +160,7 @@ class Runner:
         right = jnp.where(
             jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels
         )
-        accuracies = jnp.where(real, right, 0).sum(-1) / real.sum()
+        scored = real & (episode.query_labels >= 0)
+        accuracies = jnp.where(scored, right, 0).sum(-1) / scored.sum()
         selection = [learner.selection(params, state)] if learner.selection else []
         return jnp.hstack([accuracies, *selection]).astype(np.float32)

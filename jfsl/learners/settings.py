@@ -1,10 +1,13 @@
 """The head's settings: the published ones, or those that a search wrote."""
 
-import csv
+import contextlib
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jfsl.data.sheets import read_sheet
 from jfsl.errors import InputError
 from jfsl.learners.base import Task
 
@@ -51,19 +54,35 @@ def read_settings(path: Path) -> tuple[Settings, set[str]]:
     """Reads a search's head_settings.csv. Also returns the datasets that it was searched on."""
     settings: dict[str, dict[int, HeadParams]] = {}
     searched: set[str] = set()
-    try:
-        for row in csv.DictReader(path.read_text("utf-8-sig").splitlines()):
-            steps, hidden, ways = (int(row[name]) for name in ("steps", "hidden", "ways"))
-            params = HeadParams(steps, hidden, float(row["lr"]), float(row["gamma"]))
-            if not all(value >= 0 for value in params):
-                raise ValueError(f"{params} is not a setting")
-            settings.setdefault(row["extractor"].strip(), {})[ways] = params
-            searched.update((row.get("searched_on") or "").split("+"))
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} needs numbers under ways, steps, hidden, lr and gamma, and a name under "
-            f"extractor, with commas between them ({type(error).__name__}: {error})."
-        ) from error
+    numbers = {"ways": int, **HeadParams.__annotations__}
+    for line, row in read_sheet(
+        path, dict.fromkeys(["extractor", *numbers], ()), {"searched_on": ()}
+    ):
+        ways, *values = (_number(row, name, kind, path, line) for name, kind in numbers.items())
+        # Spreadsheets capitalise a word as it is typed.
+        name = (
+            row["extractor"].lower() if row["extractor"].lower() in PUBLISHED else row["extractor"]
+        )
+        params = HeadParams(*values)
+        if settings.setdefault(name, {}).setdefault(ways, params) != params:
+            raise InputError(
+                f"{path}, line {line}, has a second setting for {name} at {ways} ways."
+            )
+        searched.update(row["searched_on"].split("+"))
     if "library" not in settings:
         raise InputError(f"{path} has no row whose extractor is 'library'.")
     return settings, searched
+
+
+def _number(row: Mapping[str, str], name: str, kind: type, path: Path, line: int) -> Any:
+    """Takes a decimal comma too. In a count, three digits after one are its thousands."""
+    text = re.sub(r"\s", "", row[name])
+    if kind is int and re.fullmatch(r"[1-9]\d{0,2}([,']\d{3})+", text):
+        text = re.sub("[,']", "", text)
+    with contextlib.suppress(ValueError, OverflowError):
+        value = float(text.replace(",", "."))
+        unclear = kind is int and re.fullmatch(r"\d+\.000", text)
+        if 0 <= value < math.inf and kind(value) == value and not unclear:
+            return kind(value)
+    wanted = "a whole number" if kind is int else "a number"
+    raise InputError(f"{path}, line {line}: {name} must be {wanted} from 0, not '{row[name]}'.")

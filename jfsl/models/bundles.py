@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jfsl.data.dataset import Spec
 from jfsl.data.images import View
 from jfsl.errors import InputError
 from jfsl.models import runs
@@ -22,6 +23,7 @@ class Loaded(NamedTuple):
     view: View
     weights_ids: list[str]  # One for all blocks, or one each. They may be empty.
     mixed_precision: bool
+    spec: Spec = Spec()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +38,10 @@ class Bundle:
         if self.layered and not hasattr(extractor.network, "intermediates"):
             raise InputError(f"{extractor.name} has no method `intermediates`, and so no layers.")
         embed = extractor.layers if self.layered else lambda pixels: [extractor(pixels)]
-        return Loaded(embed, extractor.view, [extractor.weights_id], extractor.mixed_precision)
+        spec = Spec(extractor.trusted, extractor.trained_on)
+        return Loaded(
+            embed, extractor.view, [extractor.weights_id], extractor.mixed_precision, spec
+        )
 
 
 def bundle(choices: Sequence[Any]) -> list[tuple[Bundle, int]]:

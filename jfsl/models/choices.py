@@ -62,7 +62,7 @@ def layer_range(names: Sequence[str]) -> str:
     return names[0] + f"-{layers[-1]}" * (len(names) > 1)
 
 
-def built_in(choice: Any) -> tuple[str, str, str] | None:
+def built_in(choice: Any) -> tuple[str, weights.Repository, str] | None:
     """A built-in extractor's name, its repository, and where the user keeps its weights."""
     name, _, location = (split_layer(choice)[0] if isinstance(choice, str) else "").partition("=")
     return (name, PRETRAINED[name].repository, location) if name in PRETRAINED else None
@@ -73,9 +73,10 @@ def runs_among(choices: Sequence[Any]) -> list[runs.Run]:
     return [runs.load(whole) for whole in wholes if not built_in(whole) and runs.is_run(whole)]
 
 
-def pretraining(name: str) -> str:
-    """What a built-in extractor was trained on."""
-    return PRETRAINED[found[0]].trained_on if (found := built_in(name)) else ""
+def pretraining(choice: Any) -> str:
+    """What an extractor was trained on, if it is built in or says so itself."""
+    found = built_in(choice)
+    return PRETRAINED[found[0]].trained_on if found else getattr(choice, "trained_on", "")
 
 
 def beyond_ilsvrc(names: Sequence[str]) -> str:

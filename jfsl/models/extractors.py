@@ -20,6 +20,7 @@ from jfsl.models.densenet import DenseNet
 from jfsl.models.dinov2 import Dense, DINOv2
 from jfsl.models.layers import Conv, Features, Maps, global_average
 from jfsl.models.resnet import ResNet
+from jfsl.models.weights import Repository
 from jfsl.runtime import devices
 from jfsl.runtime.products import tensor_cores
 
@@ -46,6 +47,8 @@ class Extractor:
         mean, std: The normalisation of each channel, on a scale from 0 to 1.
         weights_id: Identifies ported weights on any machine. Leave it empty for your own network.
         mixed_precision: Whether, in mixed precision, it gets 16-bit images and tensor cores.
+        trusted: Whether `ridge` starts out favouring it over the others, as it does DINOv2.
+        trained_on: The data that it was trained on, if that holds ILSVRC's classes.
     """
 
     name: str
@@ -55,6 +58,8 @@ class Extractor:
     std: Sequence[float] = IMAGENET_STD
     weights_id: str = ""
     mixed_precision: bool = False
+    trusted: bool = False
+    trained_on: str = ""
 
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
         return self._embed(lambda images: [self.network(images)], pixels)[0]
@@ -87,17 +92,19 @@ def _narrow_kernels(network: nnx.Module, dtype: str) -> None:
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     build: Callable[[Checkpoint], Any]
-    repository: str  # On the Hugging Face hub.
+    repository: Repository
     trained_on: str = ILSVRC
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
     sixteen_bits: bool = True  # If not, mixed precision means TF32.
+    trusted: bool = False
 
     def load(self, name: str, tensors: Checkpoint) -> Extractor:
         network = self.build(tensors)
         if self.sixteen_bits and devices.mixed_precision():
             _narrow_kernels(network, devices.target().precision)
-        return Extractor(name, network, View(), self.mean, self.std, tensors.close(), True)
+        facts = tensors.close(), True, self.trusted, self.trained_on
+        return Extractor(name, network, View(), self.mean, self.std, *facts)
 
 
 _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
@@ -112,21 +119,39 @@ _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
     "densenet201": partial(DenseNet, depths=(6, 12, 48, 32), growth=32),
 }
 LIBRARY = tuple(_LIBRARY)
+_COMMITS = {
+    "timm/resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
+    "timm/resnet34.tv_in1k": "1b7b21cca82ff974d341713f777bf740c2db38c4",
+    "timm/resnet50.tv_in1k": "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+    "timm/densenet121.tv_in1k": "f0d0f2698a02cb133b09d48396db6e1e46fe9f3b",
+    "timm/densenet201.tv_in1k": "8d2e0f14ef7363343a1a15d6535db01e161ab3a9",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
+}
+
+
+def _repository(name: str) -> Repository:
+    return Repository(name, _COMMITS.get(name, ""))
 
 
 def _bit(size: str, depths: Sequence[int], width: int) -> Pretrained:
     build = partial(BiT, depths=depths, width=width)
-    repository = f"timm/resnetv2_{size}_bit.goog_in21k"
+    repository = _repository(f"timm/resnetv2_{size}_bit.goog_in21k")
     # Nothing normalises its residual sums, which may thus leave float16's range.
     return Pretrained(build, repository, "ImageNet-21k", HALF, HALF, sixteen_bits=False)
 
 
 def _dinov2(size: str, depth: int, dim: int) -> Pretrained:
-    return Pretrained(partial(DINOv2, depth=depth, dim=dim), f"facebook/dinov2-{size}", "LVD-142M")
+    build, repository = partial(DINOv2, depth=depth, dim=dim), f"facebook/dinov2-{size}"
+    return Pretrained(build, _repository(repository), "LVD-142M", trusted=True)
 
 
 PRETRAINED = {
-    **{name: Pretrained(build, f"timm/{name}.tv_in1k") for name, build in _LIBRARY.items()},
+    **{
+        name: Pretrained(build, _repository(f"timm/{name}.tv_in1k"))
+        for name, build in _LIBRARY.items()
+    },
     "bit_r50x1": _bit("50x1", (3, 4, 6, 3), 1),
     "bit_r101x3": _bit("101x3", (3, 4, 23, 3), 3),
     "bit_r152x4": _bit("152x4", (3, 8, 36, 3), 4),

@@ -19,7 +19,7 @@ from jfsl.models.trainable import BACKBONES, Ensemble
 from jfsl.runtime.hashing import digest
 
 FILE = "run.safetensors"
-FORMAT = Format("run", 2)  # Format 1 lacks a recipe's last four fields.
+FORMAT = Format("run", 3, checked_from=3)  # Format 1 lacks a recipe's last four fields.
 DATASET_JOINT = " / "  # No folder's name holds this.
 _IMAGES = "training_images"
 

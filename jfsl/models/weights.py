@@ -1,9 +1,11 @@
 """Finds an extractor's weights: where the user put them, or on the Hugging Face hub."""
 
 import contextlib
+import datetime
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 
@@ -14,9 +16,28 @@ from jfsl.models.checkpoint import Checkpoint, read_tensors
 HUB_FILE = "model.safetensors"
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar")
 _PROBE_SECONDS = 5
+_PINNED_ON = datetime.datetime(2027, 1, 1, tzinfo=datetime.UTC)
 
 
-def locate(name: str, repository: str, location: str = "") -> Path | None:
+class Repository(NamedTuple):
+    name: str  # On the Hugging Face hub.
+    commit: str = ""  # If empty, it is the last one before `_PINNED_ON`.
+
+    def revision(self, ask: bool) -> str:
+        """The commit, or nothing if only the hub knows it and it may not be asked."""
+        record = storage.data_dir() / ".revisions" / self.name
+        if self.commit or record.exists():
+            return self.commit or record.read_text()
+        if not ask:
+            return ""
+        history = huggingface_hub.list_repo_commits(self.name)
+        commit = next(each.commit_id for each in history if each.created_at < _PINNED_ON)
+        with contextlib.suppress(OSError):
+            storage.write_bytes(record, commit.encode())
+        return commit
+
+
+def locate(name: str, repository: Repository, location: str = "") -> Path | None:
     """Looks at `location`, else in $JFSL_WEIGHTS, else in the hub's cache, with no request."""
     if location:
         path = storage.as_path(location)
@@ -46,36 +67,46 @@ def search(folder: Path, name: str) -> Path | None:
     return None
 
 
-def check_available(name: str, repository: str, location: str = "") -> None:
+def check_available(name: str, repository: Repository, location: str = "") -> None:
     """Asks the hub once if need be. A download would retry for minutes before it gave up."""
     if not locate(name, repository, location):
         with _from_hub(name, repository):
-            url = huggingface_hub.hf_hub_url(repository, HUB_FILE)
+            url = huggingface_hub.hf_hub_url(
+                repository.name, HUB_FILE, revision=repository.commit or None
+            )
             huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
 
 
-def find_checkpoint(name: str, repository: str, location: str = "") -> Checkpoint:
+def find_checkpoint(name: str, repository: Repository, location: str = "") -> Checkpoint:
     path = locate(name, repository, location)
     if path is None:
         with _from_hub(name, repository):
-            path = Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
+            path = Path(
+                huggingface_hub.hf_hub_download(
+                    repository.name, HUB_FILE, revision=repository.revision(ask=True)
+                )
+            )
     try:
         return Checkpoint(read_tensors(path), str(path))
     except InputError as error:
-        if path != _in_hub_cache(repository):
+        if not path.is_relative_to(huggingface_hub.constants.HF_HUB_CACHE):
             raise
-        path.resolve().unlink()
-        path.unlink(missing_ok=True)
-        raise InputError(f"{error}. The download was damaged and is removed; run again.") from error
+        # Other programs share that cache, and the fault may well be ours or the machine's.
+        raise InputError(
+            f"{error}. If the download is damaged, replace it with: hf download {repository.name} "
+            f"{HUB_FILE} --revision {path.parent.name} --force-download"
+        ) from error
 
 
-def _in_hub_cache(repository: str) -> Path | None:
-    cached = huggingface_hub.try_to_load_from_cache(repository, HUB_FILE)
+def _in_hub_cache(repository: Repository) -> Path | None:
+    if not (revision := repository.revision(ask=False)):
+        return None
+    cached = huggingface_hub.try_to_load_from_cache(repository.name, HUB_FILE, revision=revision)
     return Path(cached) if isinstance(cached, str) else None
 
 
 @contextlib.contextmanager
-def _from_hub(name: str, repository: str) -> Iterator[None]:
+def _from_hub(name: str, repository: Repository) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
@@ -85,8 +116,8 @@ def _from_hub(name: str, repository: str) -> Iterator[None]:
         ) from error
 
 
-def _remedy(name: str, repository: str) -> str:
+def _remedy(name: str, repository: Repository) -> str:
     return (
-        f"Fetch {HUB_FILE} from https://huggingface.co/{repository}, then give the extractor as "
-        f"{name}=FILE, or save it as {name}.safetensors in a folder named by JFSL_WEIGHTS."
+        f"Fetch {HUB_FILE} from https://huggingface.co/{repository.name}, then give the extractor "
+        f"as {name}=FILE, or save it as {name}.safetensors in a folder named by JFSL_WEIGHTS."
     )

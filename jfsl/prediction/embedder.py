@@ -21,7 +21,10 @@ class ExtractorRecord(NamedTuple):
     built_in: bool
 
 
-def load(choices: Any, view: str) -> tuple[list[Network], tuple[ExtractorRecord, ...]]:
+Loaded = tuple[list[Network], tuple[ExtractorRecord, ...]]
+
+
+def load(choices: Any, view: str) -> Loaded:
     if view not in VIEWS:
         raise InputError(f"The view is one of {', '.join(VIEWS)}, not {view!r}.")
     networks, records = load_networks(choices), []
@@ -43,7 +46,7 @@ def recorded_choices(records: Sequence[ExtractorRecord], given: Any = None) -> l
     return [own[record.name] if record.name in own else _choice(record) for record in records]
 
 
-def reload(records: Sequence[ExtractorRecord], view: str, given: Any = None) -> list[Network]:
+def reload(records: Sequence[ExtractorRecord], view: str, given: Any = None) -> Loaded:
     networks, found = load(recorded_choices(records, given), view)
     for record, actual in zip(records, found, strict=True):
         if record.weights_id != actual.weights_id:
@@ -51,7 +54,7 @@ def reload(records: Sequence[ExtractorRecord], view: str, given: Any = None) -> 
                 f"The weights of {record.name} are not those that this classifier was fitted with. "
                 f"Supply the same ones (--extractors {record.name}=FILE), or fit it again."
             )
-    return networks
+    return networks, found
 
 
 def _choice(record: ExtractorRecord) -> str:

@@ -9,7 +9,7 @@ from jfsl.data.examples import ImageSource
 from jfsl.errors import InputError
 from jfsl.features.extraction import embed
 from jfsl.features.identity import identify
-from jfsl.prediction.model import Model
+from jfsl.prediction.model import Model, row_keys
 
 _PAGE = 256
 
@@ -20,6 +20,7 @@ class Prediction(NamedTuple):
     unfamiliar: bool = False
     error: str = ""
     key: bytes = b""
+    is_example: bool = False  # Whether the classifier was fitted on it.
 
 
 def label_files(model: Model, files: Sequence[ImageSource], top: int) -> Iterator[Prediction]:
@@ -29,6 +30,7 @@ def label_files(model: Model, files: Sequence[ImageSource], top: int) -> Iterato
     outcomes: list[Any] = identify(files)
     readable = [i for i, outcome in enumerate(outcomes) if isinstance(outcome, bytes)]
     done = embed(model.networks, [files[i] for i in readable], [outcomes[i] for i in readable])
+    known = set(model.example_keys)
     for start in range(0, len(files), _PAGE):
         page = [done.failures.get(outcome, outcome) for outcome in outcomes[start : start + _PAGE]]
         keys = [outcome for outcome in page if isinstance(outcome, bytes)]
@@ -36,21 +38,25 @@ def label_files(model: Model, files: Sequence[ImageSource], top: int) -> Iterato
         labelled = label_rows(model, blocks, [""] * len(keys), top)
         for file, outcome in zip(files[start : start + _PAGE], page, strict=True):
             if isinstance(outcome, bytes):
-                yield next(labelled)._replace(path=str(file), key=outcome)
+                own = next(labelled)
+                is_example = own.is_example or outcome in known
+                yield own._replace(path=str(file), key=outcome, is_example=is_example)
             else:
                 yield Prediction(str(file), error=str(outcome))
 
 
 def label_rows(model: Model, blocks: Any, names: Sequence[str], top: int) -> Iterator[Prediction]:
+    known = set(model.example_rows)
     for start in range(0, len(names), _PAGE):
         page = tuple(block[start : start + _PAGE] for block in blocks)
         rows = zip(
             names[start : start + _PAGE],
             model.probabilities(page),
             model.unfamiliar(page),
+            row_keys(page),
             strict=True,
         )
-        for name, chances, unfamiliar in rows:
+        for name, chances, unfamiliar, key in rows:
             order = np.argsort(-chances, kind="stable")[:top]
             best = tuple((str(model.classes[c]), float(chances[c])) for c in order)
-            yield Prediction(name, best, bool(unfamiliar))
+            yield Prediction(name, best, bool(unfamiliar), is_example=key in known)

@@ -1,70 +1,82 @@
-"""How alike images are: near-duplicates among the examples, and photos like none of them."""
+"""How alike images are, and which photos are like none of the examples."""
 
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Bool, Float, Int
-from scipy.sparse.csgraph import connected_components
 
 from jfsl.learners.base import Blocks
-from jfsl.learners.ridge import NEAR_DUPLICATE, compress
+from jfsl.learners.ridge import compress
 from jfsl.runtime import programs
 
 Points = Float[np.ndarray, "image dim"]
 Labels = Int[np.ndarray, " image"]
 
 FALSE_ALARMS = 0.05  # The share of photos of listed classes that are meant to be flagged.
+# For a class of one example, the threshold is this quantile of the cosines between classes.
+LONE_QUANTILE = 0.15
 _compiler = programs.Compiler()
 
 
 def points(blocks: Blocks, shares: Float[np.ndarray, " block"]) -> Points:
     """Unit vectors in which each block counts by its share."""
-    parts = [_compiler.in_pages(compress, block) for block in blocks]
-    for part, share in zip(parts, shares, strict=True):
+    ends = np.cumsum([block.shape[1] for block in blocks])
+    result = np.empty((len(blocks[0]), ends[-1]), np.float32)
+    for part, block, share in zip(np.hsplit(result, ends[:-1]), blocks, shares, strict=True):
+        _compiler.in_pages(compress, block, out=part)
         part *= share**0.5
-    return np.hstack(parts)
-
-
-def duplicate_groups(examples: Points, labels: Labels) -> Int[np.ndarray, " image"]:
-    """Numbers the groups of near-duplicates within each class from 0."""
-    norms = np.einsum("id,id->i", examples, examples)
-    typical = 2 * (norms.mean() - np.sum(examples.mean(0, dtype=np.float64) ** 2))
-    groups = np.zeros(len(labels), int)
-    for label in np.unique(labels):
-        own = labels == label
-        distances = norms[own] + norms[own, None] - 2 * examples[own] @ examples[own].T
-        groups[own] = connected_components(distances <= NEAR_DUPLICATE * typical + 1e-6)[1]
-    return groups
+    return result
 
 
 class Familiarity(NamedTuple):
-    """A photo is unfamiliar if its cosine to every class's centroid is under a threshold."""
+    """A photo is unfamiliar if its cosine to each class's centroid is under a threshold."""
 
     centroids: Float[np.ndarray, "way dim"]
-    threshold: float
+    thresholds: Float[np.ndarray, " way"]
 
     @classmethod
     def of(cls, examples: Points, labels: Labels, groups: Labels) -> "Familiarity":
-        classes = range(labels.max() + 1)
-        centroids = _unit(np.stack([examples[labels == label].sum(0) for label in classes]))
+        centroids = _unit(_sums(examples, labels))
         cosines = examples @ centroids.T
         cosines[np.arange(len(labels)), labels] = -1
-        to_others, held_out = cosines.max(1), []
-        for label in classes:
-            own = labels == label
-            if groups[own].any():
-                sums = np.zeros((groups[own].max() + 1, examples.shape[1]), np.float32)
-                np.add.at(sums, groups[own], examples[own])
-                to_rest = np.sum(examples[own] * _unit(sums.sum(0) - sums)[groups[own]], axis=1)
-                held_out += np.maximum(to_rest, to_others[own]).tolist()
-        if len(held_out) >= len(classes):
-            return cls(centroids, float(np.quantile(held_out, FALSE_ALARMS, method="weibull")))
-        # With one shot, all that is known is how alike photos of different classes are.
-        return cls(centroids, float(np.median(to_others)))
+        to_others, counts = cosines.max(1), np.bincount(labels)
+        held_out = np.full(len(labels), np.nan)
+        for own in (np.flatnonzero(labels == label) for label in range(len(counts))):
+            if (numbers := np.unique(groups[own], return_inverse=True)[1]).any():
+                sums = _sums(examples[own], numbers)
+                rest = _unit(np.subtract(sums.sum(0), sums, out=sums))
+                to_rest = np.einsum("id,id->i", examples[own], rest[numbers])
+                held_out[own] = np.maximum(to_rest, to_others[own])
+        # Each class has an equal say, so that a large one does not set the bar for the others.
+        known, weights = ~np.isnan(held_out), 1 / counts[labels]
+        lone = _quantile(to_others, weights, LONE_QUANTILE)
+        if not known.any():
+            return cls(centroids, np.full(len(counts), lone))
+        usual = _quantile(held_out[known], weights[known], FALSE_ALARMS)
+        if known.all():
+            return cls(centroids, np.full(len(counts), usual))
+        several = (np.bincount(labels, known) > 0) & (known.sum() >= 1 / FALSE_ALARMS - 1)
+        return cls(centroids, np.where(several, usual, min(lone, usual)))
 
     def unfamiliar(self, queries: Points) -> Bool[np.ndarray, " image"]:
-        return (queries @ self.centroids.T).max(1) < self.threshold - 1e-5
+        return (queries @ self.centroids.T < self.thresholds - 1e-5).all(1)
+
+
+def _quantile(values: np.ndarray, weights: np.ndarray, share: float) -> float:
+    """With equal weights it is Weibull's, which a new value falls under with that probability."""
+    order = np.argsort(values)
+    places = np.cumsum(weights[order]) / (weights.sum() + weights.mean())
+    # A handful of values reaches no low quantile, so the line goes on below the least of them.
+    least = values.min() - (1 - values.min()) * places[0] / 2 * (len(values) < 10)
+    return float(np.interp(share, np.r_[0, places], np.r_[least, values[order]]))
+
+
+def _sums(rows: Points, numbers: Labels) -> Points:
+    ones = np.ones(len(rows), np.float32)
+    return scipy.sparse.csr_array((ones, (numbers, np.arange(len(rows))))) @ rows
 
 
 def _unit(rows: Points) -> Points:
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    rows /= np.maximum(np.sqrt(np.einsum("id,id->i", rows, rows)), 1e-12)[:, None]
+    return rows

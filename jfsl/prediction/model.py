@@ -1,33 +1,37 @@
 """A fitted classifier: everything that prediction needs, and no support image."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jfsl.data.examples import ImageSource
+from jfsl.data.features import specs_of
 from jfsl.data.stored import as_blocks, as_labels
 from jfsl.errors import InputError, some
-from jfsl.features.extraction import embed_all, identify_all
-from jfsl.features.network import Network
+from jfsl.features.extraction import identify_all, read_features
+from jfsl.features.network import Network, networks_of
 from jfsl.learners.base import Blocks
-from jfsl.learners.methods import find_method
-from jfsl.models.choices import as_choices
-from jfsl.prediction import embedder, likeness
+from jfsl.learners.methods import Method, find_method
+from jfsl.models.choices import as_choices, built_in
+from jfsl.prediction import embedder, likeness, related
+from jfsl.prediction.review import HeldOut, Review, review
 from jfsl.prediction.solver import Solver, check_task, probabilities
+from jfsl.runtime.hashing import digest
 
 DEFAULT_EXTRACTORS = ("dinov2_small", "resnet18")
 _ROWS_FOR_SHARES = 256
 
 
-class Examples(NamedTuple):
-    """What a model was fitted on."""
-
-    blocks: Blocks
-    labels: Int[np.ndarray, " example"]  # Indices into the classes.
-    groups: Int[np.ndarray, " example"]  # Of near-duplicates, within each class.
+class Fitted(NamedTuple):
+    model: "Model"
+    groups: Int[np.ndarray, " example"]  # Of related examples.
+    review: Review | None
 
 
 @dataclasses.dataclass
@@ -38,11 +42,26 @@ class Model:
     counts: Int[np.ndarray, " way"]
     shares: Float[np.ndarray, " block"]  # How much each extractor counts.
     familiarity: likeness.Familiarity
+    held_out: HeldOut | None = None
+    example_rows: tuple[bytes, ...] = ()  # Keys of the examples' features.
     # The rest is empty for a model of stored features.
     extractors: tuple[embedder.ExtractorRecord, ...] = ()
     view: str = ""
     example_keys: tuple[bytes, ...] = ()
+    own_extractors: tuple[Any, ...] = ()  # Those that are not built in, as they were given.
     networks: Sequence[Network] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"state": jax.device_get(self.state), "networks": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, state=jax.device_put(state["state"]))
+        self.load_networks(self.own_extractors)
+
+    def load_networks(self, given: Any) -> None:
+        if self.extractors:
+            self.networks, self.extractors = embedder.reload(self.extractors, self.view, given)
+            self.own_extractors = _not_built_in(given or ())
 
     def blocks_of(self, features: Any) -> Blocks:
         """Checks stored features against those that the model was fitted on."""
@@ -63,39 +82,75 @@ class Model:
 
 
 def fit_images(
-    sources: Sequence[ImageSource], labels: Any, method: Any, extractors: Any, view: str
-) -> tuple[Model, Examples]:
+    sources: Sequence[ImageSource],
+    labels: Any,
+    method: Any,
+    extractors: Any,
+    view: str,
+    groups: Any = None,
+    enough: float = math.inf,
+) -> Fitted:
     choices = as_choices(DEFAULT_EXTRACTORS if extractors is None else extractors)
     labels = as_labels(labels, len(sources))
+    groups = None if groups is None else related.as_groups(groups, len(sources))
     check_task(find_method(method), len(choices), len(_encode(labels)[0]), len(labels))
     keys = identify_all(sources)
     networks, records = embedder.load(choices, view)
-    embed_all(networks, sources, keys)
-    features = {network.name: network.store.read(keys) for network in networks}
-    model, examples = fit_features(features, labels, method)
-    seen = {"extractors": records, "view": view, "example_keys": tuple(keys), "networks": networks}
-    return dataclasses.replace(model, **seen), examples  # type: ignore[arg-type]
+    features = read_features([*networks, *networks_of([related.THUMBNAILS])], sources, keys)
+    thumbnails = np.asarray(features.pop(related.THUMBNAILS.name))
+    fitted = fit_features(features, labels, method, groups, enough, thumbnails)
+    model = fitted.model
+    model.extractors, model.view, model.networks = records, view, networks
+    model.example_keys, model.own_extractors = tuple(keys), _not_built_in(choices)
+    return fitted
 
 
-def fit_features(features: Any, labels: Any, method: Any) -> tuple[Model, Examples]:
+def fit_features(
+    features: Any,
+    labels: Any,
+    method: Any,
+    groups: Any = None,
+    enough: float = math.inf,
+    thumbnails: related.Thumbnails | None = None,
+) -> Fitted:
+    """`enough` groups are held out for the estimate of accuracy, or all that there are."""
     named, method = as_blocks(features), find_method(method)
     blocks: Any = tuple(named.values())
     classes, indices = _encode(as_labels(labels, len(blocks[0])))
+    given = () if groups is None else related.as_groups(groups, len(indices))
     check_task(method, len(blocks), len(classes), len(indices))
-    solver = Solver(method, {name: block.shape[1] for name, block in named.items()}, len(classes))
-    return fit_solver(solver, blocks, classes, indices)
+    widths = tuple((name, block.shape[1]) for name, block in named.items())
+    trusted = frozenset(name for name, spec in specs_of(features).items() if spec.trusted)
+    # A user's own learner may close over values that have changed since.
+    solver = (_solver if method.built_in else _solver.__wrapped__)(
+        method, widths, len(classes), trusted
+    )
 
-
-def fit_solver(
-    solver: Solver, blocks: Blocks, classes: np.ndarray, indices: Int[np.ndarray, " example"]
-) -> tuple[Model, Examples]:
-    state = solver.fit(blocks, indices, np.ones(len(indices), bool))
+    support = solver.prepare(blocks)
+    state = solver.fit(support, indices, np.ones(len(indices), bool))
     shares = _shares(solver, state, blocks)
     points = likeness.points(blocks, shares)
-    groups = likeness.duplicate_groups(points, indices)
-    familiarity = likeness.Familiarity.of(points, indices, groups)
-    model = Model(solver, state, classes, np.bincount(indices), shares, familiarity)
-    return model, Examples(blocks, indices, groups)
+    found = related.related_groups(points, indices, thumbnails, given)
+    familiarity = likeness.Familiarity.of(points, indices, found)
+    del points
+    reviewed = review(solver, blocks, support, indices, found, enough)
+    counts, held_out = np.bincount(indices), reviewed.held_out(indices, found) if reviewed else None
+    model = Model(solver, state, classes, counts, shares, familiarity, held_out, row_keys(blocks))
+    return Fitted(model, found, reviewed)
+
+
+def row_keys(blocks: Any) -> tuple[bytes, ...]:
+    return tuple(digest(*(row.tobytes() for row in rows)) for rows in zip(*blocks, strict=True))
+
+
+@functools.lru_cache(4)
+def _solver(method: Method, widths: Any, ways: int, trusted: frozenset[str]) -> Solver:
+    """Fits of one shape, as in a cross-validation, share their compiled programs."""
+    return Solver(method, dict(widths), ways, trusted)
+
+
+def _not_built_in(choices: Any) -> tuple[Any, ...]:
+    return tuple(choice for choice in as_choices(choices) if not built_in(choice))
 
 
 def _encode(labels: np.ndarray) -> tuple[np.ndarray, Int[np.ndarray, " example"]]:
@@ -104,6 +159,9 @@ def _encode(labels: np.ndarray) -> tuple[np.ndarray, Int[np.ndarray, " example"]
     except TypeError:
         kinds = some({type(label).__name__ for label in labels})
         raise InputError(f"Labels must be of one type that can be sorted, not {kinds}.") from None
+    fractions = classes.dtype.kind == "f" and (classes != np.round(classes)).any()
+    if fractions and len(classes) > max(len(labels) / 2, 5):
+        raise InputError("Unknown label type: these are continuous values, and not classes.")
     return classes, indices.astype(np.int32)
 
 

@@ -7,15 +7,18 @@ import jax
 import numpy as np
 
 from jfsl.errors import InputError
-from jfsl.formats import Format, LaterFormat
+from jfsl.formats import Format
 from jfsl.learners.methods import METHODS, Method, find_method
 from jfsl.prediction import embedder
 from jfsl.prediction.likeness import Familiarity
 from jfsl.prediction.model import Model
+from jfsl.prediction.review import HeldOut
 from jfsl.prediction.solver import Solver
 from jfsl.storage import write_bytes
 
-FORMAT = Format("classifier", 1)
+FORMAT = Format("classifier", 2, checked_from=2)
+# Format 1 holds no settings. These are the only ones that its predictions depend on.
+_FORMAT_1_SETTINGS = dict.fromkeys(("sur", "ncc", "ncc_single"), {"scale": 10.0})  # noqa: RUF024
 
 
 def save(model: Model, path: Path) -> None:
@@ -31,13 +34,19 @@ def save(model: Model, path: Path) -> None:
         "class_dtype": model.classes.dtype.str,
         "extractors": [record._asdict() for record in model.extractors],
         "view": model.view,
-        "threshold": model.familiarity.threshold,
+        "settings": _plain(model.solver.params) if method.built_in else None,
+        "trusted": sorted(model.solver.trusted),
+        "held_out": model.held_out,
     }
     arrays = {
         "counts": model.counts,
         "shares": model.shares,
         "centroids": model.familiarity.centroids,
-        "example_keys": np.frombuffer(b"".join(model.example_keys), np.uint8).reshape(-1, 16),
+        "thresholds": model.familiarity.thresholds,
+        **{
+            name: np.frombuffer(b"".join(getattr(model, name)), np.uint8).reshape(-1, 16)
+            for name in ("example_keys", "example_rows")
+        },
         **{_name(place): leaf for place, leaf in jax.tree.leaves_with_path(model.state)},
     }
     write_bytes(path, FORMAT.to_bytes(header, arrays))
@@ -45,22 +54,49 @@ def save(model: Model, path: Path) -> None:
 
 def load(path: Path, extractors: Any = None, method: Any = None) -> Model:
     """Users' own extractors and methods must be passed in: a file never causes an import."""
-    if not path.is_file():
-        raise InputError(f"There is no classifier file at {path}.")
-    with FORMAT.open(path) as (header, file):
+    with _open(path) as (header, file):
         arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if "threshold" in header:
+            _migrate(header, arrays)
         model = _assemble(header, arrays, _method(header, method))
-    if model.extractors:
-        model.networks = embedder.reload(model.extractors, model.view, extractors)
+    model.load_networks(extractors)
     return model
 
 
-def is_classifier(path: Path) -> bool:
-    try:
-        with FORMAT.open(path):
-            return True
-    except (InputError, OSError) as error:
-        return isinstance(error, LaterFormat)
+def class_names(path: Path) -> list[str]:
+    with _open(path) as (header, _):
+        return list(map(str, header["classes"]))
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"There is no classifier file at {path}.")
+    return FORMAT.open(path)
+
+
+def _migrate(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """From format 1, which has one threshold, and no record of what was held out."""
+    settings: Any = _FORMAT_1_SETTINGS.get(header["method"])
+    if header["method"] == "ncc_single":
+        settings = dict.fromkeys(header["widths"], settings)
+    header.update(settings=settings, trusted=[], held_out=None)
+    arrays["thresholds"] = np.full(len(header["classes"]), header["threshold"])
+    arrays["example_rows"] = np.zeros((0, 16), np.uint8)
+
+
+def _plain(params: Any) -> Any:
+    """A named tuple of settings, or one for each block, as JSON."""
+    if isinstance(params, dict):
+        return {name: _plain(own) for name, own in params.items()}
+    return params and params._asdict()
+
+
+def _with_settings(params: Any, stored: Any) -> Any:
+    if stored is None:
+        return params
+    if isinstance(params, dict):
+        return {name: _with_settings(own, stored[name]) for name, own in params.items()}
+    return params._replace(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
 
 
 def _method(header: dict[str, Any], given: Any) -> Method:
@@ -75,11 +111,13 @@ def _method(header: dict[str, Any], given: Any) -> Method:
 
 
 def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Method) -> Model:
-    solver = Solver(method, header["widths"], len(header["classes"]))
+    task = method, header["widths"], len(header["classes"]), frozenset(header["trusted"])
+    solver = Solver(*task, _with_settings(Solver(*task).params, header["settings"]))
 
     def stored(place: Any, expected: Any) -> jax.Array:
         array = arrays[_name(place)]
-        if array.shape != expected.shape:
+        # Our heads take their sizes from their arrays, whatever today's settings would give.
+        if array.shape != expected.shape and not (method.built_in and array.ndim == expected.ndim):
             raise ValueError(f"{_name(place)} has shape {array.shape}, not {expected.shape}")
         return jax.device_put(array)
 
@@ -89,7 +127,9 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Met
         np.array(header["classes"], header["class_dtype"]),
         arrays["counts"],
         arrays["shares"],
-        Familiarity(arrays["centroids"], header["threshold"]),
+        Familiarity(arrays["centroids"], arrays["thresholds"]),
+        header["held_out"] and HeldOut(*header["held_out"]),
+        tuple(key.tobytes() for key in arrays["example_rows"]),
         tuple(embedder.ExtractorRecord(**record) for record in header["extractors"]),
         header["view"],
         tuple(key.tobytes() for key in arrays["example_keys"]),

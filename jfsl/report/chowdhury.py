@@ -60,4 +60,4 @@ def _data_mark(result: Result, baseline: bool = False) -> str:
     usual = _BASELINE_QUERIES[result.ways] if baseline else 15
     queries = entry.most_per_class - result.shots if entry.most_per_class else usual
     same = (result.classes, result.images, result.queries) == (entry.classes, entry.images, queries)
-    return "" if same else "†"
+    return "†" * (not same) + "‖" * (_dataset(result) == "fc100")

@@ -17,6 +17,7 @@ _LATEX = str.maketrans(
         "λ": r"$\lambda$",
         "†": r"\dag{}",
         "‡": r"\ddag{}",
+        "‖": r"$\|$",
         "§": r"\S{}",
         "¶": r"\P{}",
     }

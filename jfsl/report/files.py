@@ -1,6 +1,5 @@
 """A sweep's result files."""
 
-import datetime
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +39,7 @@ def write_results(
     ours = {stored.FILE, "config.json", *pages, *(f"{name}.csv" for name in _SHEETS)} & present
     kept = None
     if ours and not unchanged:
-        kept = workdir / "earlier" / datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
+        kept = storage.earlier_folder(workdir)
         for name in ours:
             storage.copy_file(workdir / name, kept / name)
         for name in sorted(ours - texts.keys()):
@@ -54,7 +53,7 @@ def write_results(
 def _cell(result: Result) -> dict[str, object]:
     return {
         "dataset": result.dataset,
-        "method": result.method,
+        "method": f"{result.method} ({result.variant})" if result.variant else result.method,
         "extractors": "+".join(result.extractors),
         **dict(zip(("ways", "shots"), result.setting.cells, strict=True)),
     }
@@ -73,6 +72,8 @@ def _row(result: Result) -> dict[str, object]:
         "training": result.training,
         "beyond_ilsvrc": beyond_ilsvrc(result.extractors),
         "precision": result.precision,
+        "left_out": result.left_out,
+        "seen_classes": result.seen_classes,
     }
 
 
@@ -80,7 +81,12 @@ def _selection(results: Sequence[Result]) -> Iterator[dict[str, object]]:
     for result in results:
         for name, values in result.selection.items():
             mean, ci95 = f"{values.mean():.5f}", f"{half_interval(values):.5f}"
-            yield _cell(result) | {"extractor": name, "selection": mean, "ci95": ci95}
+            yield _cell(result) | {
+                "extractor": name,
+                "selection": mean,
+                "ci95": ci95,
+                "seen_classes": result.seen_classes,
+            }
 
 
 def _csv(rows: Sequence[Mapping[str, object]]) -> str:

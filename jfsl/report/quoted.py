@@ -9,6 +9,7 @@ MARKS = {
     "†": "Our data or number of queries differs from the paper's.",
     "‡": "Our extractors, or their training, differ from the paper's.",
     "§": "Our solver or settings differ from the paper's head.",
+    "‖": "Not like for like: the paper's FC100 seems to be a JPEG copy, which is harder.",
     "¶": "Printed before Meta-Dataset's images were shuffled, which flatters Traffic Sign most.",
 }
 

@@ -9,13 +9,14 @@ from jfsl.evaluation.results import Result, Tables
 from jfsl.formats import Format
 
 FILE = "results.safetensors"
-FORMAT = Format("results", 2, ". Run its sweep again.")  # Format 1 lacks the precision.
+FORMAT = Format("results", 2, 2, ". Run its sweep again.")  # Fields that 1 lacks have defaults.
 
 
 def to_bytes(results: Sequence[Result], tables: Tables) -> bytes:
     cells, arrays = [], {}
     for number, result in enumerate(results):
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        del fields["origin"], fields["key"]
         arrays[f"{number}/accuracies"] = fields.pop("accuracies")
         for block, values in enumerate(result.selection.values()):
             arrays[f"{number}/selection/{block}"] = values

@@ -54,11 +54,19 @@ class Names:
         self._precisions = {result.precision for result in results}
         if self._precisions - {"float32"}:
             self.legend.append(f"Precision: {' and '.join(sorted(self._precisions))}.")
+        for name, own in grouped((r for r in results if r.left_out), self.dataset).items():
+            counts = ", ".join(dict.fromkeys(f"{r.left_out:,} at {r.setting}" for r in own))
+            self.legend.append(f"Queries of {name} that would leak, and are left out: {counts}.")
         if more := beyond_ilsvrc([name for result in results for name in result.extractors]):
             self.legend.append(f"Trained on more than ILSVRC-2012: {more}.")
 
     def method(self, result: Result) -> str:
-        remarks = ["transductive"] * result.transductive + [result.head_settings, result.run]
+        remarks = ["transductive"] * result.transductive + [
+            result.head_settings,
+            result.variant,
+            result.run,
+        ]
+        remarks += ["trained on these classes"] * result.seen_classes
         remarks.append(result.precision * (len(self._precisions) > 1))
         return " ".join([result.method, *(f"({remark})" for remark in remarks if remark)])
 

@@ -18,6 +18,7 @@ import threadpoolctl
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+allocator_is_ours = False  # See `tune_process`.
 
 
 def keep_freed_memory(any_size: bool = False) -> None:
@@ -31,7 +32,7 @@ def keep_freed_memory(any_size: bool = False) -> None:
     options = {trim_threshold: 2**30, mmap_threshold: 2**29, mmap_max: 2**16, arena_max: 1}
     if any_size:
         options |= {trim_threshold: -1, mmap_max: 0}
-    if platform.libc_ver()[0] == "glibc" and not _expects_accelerator():
+    if allocator_is_ours and platform.libc_ver()[0] == "glibc" and not _expects_accelerator():
         library = ctypes.CDLL(None)
         for option in options.items():
             library.mallopt(*option)
@@ -43,10 +44,6 @@ def _expects_accelerator() -> bool:
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return not platforms.startswith("cpu")
     return any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
-
-
-# Later, threads would have arenas of their own, which keep nothing past 64 MB.
-keep_freed_memory()
 
 
 def cores() -> int:

@@ -1,6 +1,6 @@
 """How functions become compiled programs that fit their device."""
 
-import functools
+import collections
 import math
 import operator
 import threading
@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from jfsl.runtime import devices, tf32
-from jfsl.storage import cache_dir
 
-PAGE_ROWS = 64
+PAGE_ROWS, _PAGES_AHEAD = 64, 16
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
     "cpu": {"xla_cpu_prefer_vector_width": 512},
@@ -40,17 +39,10 @@ def smaller_batch(size: int, error: BaseException) -> int:
 
 def settings() -> str:
     """All that tracing depends on, besides the function and its arguments."""
-    prepare()
-    flags = {k: v for k, v in jax.config.values.items() if isinstance(v, int | str)}
+    flags = {
+        k: v for k, v in jax.config.values.items() if isinstance(v, int | str) and "cache" not in k
+    }
     return f"{devices.target()} {sorted(flags.items())}"
-
-
-@functools.cache
-def prepare() -> None:
-    """Keeps compiled programs between runs."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> jax.stages.Lowered:
@@ -64,7 +56,6 @@ def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> 
 
 def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """Refuses a program that cannot fit. On a CPU, running it would get the process killed."""
-    prepare()
     options = COMPILER_OPTIONS.get(devices.target().platform, {})
     if devices.on_cpu() and devices.mixed_precision():
         # A CPU computes in float32 all the same, and would skip rounding to 16 bits in between.
@@ -110,14 +101,26 @@ class Compiler:
             return self._programs[signature]
 
     def in_pages(
-        self, function: Callable[..., Any], rows: Any, *shared: Any, size: int = PAGE_ROWS
+        self,
+        function: Callable[..., Any],
+        rows: Any,
+        *shared: Any,
+        size: int = PAGE_ROWS,
+        out: np.ndarray | None = None,
     ) -> np.ndarray:
         """Maps `function(rows, *shared)` in pages of one size.
 
         One program then serves any number of rows, and gives each the same result in any company.
         """
-        count, pages = len(jax.tree.leaves(rows)[0]), []
+        count, pending = len(jax.tree.leaves(rows)[0]), collections.deque[tuple[int, Any]]()
         for start in range(0, count, size):
             places = np.arange(start, start + size).clip(max=count - 1)
-            pages.append(self(function, jax.tree.map(operator.itemgetter(places), rows), *shared))
-        return np.concatenate(jax.device_get(pages))[:count]
+            page = self(function, jax.tree.map(operator.itemgetter(places), rows), *shared)
+            out = np.empty((count, *page.shape[1:]), page.dtype) if out is None else out
+            pending.append((start, page))
+            # The device stays a few pages ahead of their reading.
+            while len(pending) > _PAGES_AHEAD * (start + size < count):
+                first, page = pending.popleft()
+                out[first : first + size] = np.asarray(page)[: count - first]
+        assert out is not None
+        return out

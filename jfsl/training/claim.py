@@ -53,14 +53,26 @@ class Claim:
 
     def _record(self, images: np.ndarray) -> None:
         folder, record = self._folder, json.loads(json.dumps(self._course.identity(images)))
+        stale = False
         if (folder / _RECORD).exists():
             earlier = json.loads((folder / _RECORD).read_bytes())
             changed = [name for name in record if earlier.get(name, record[name]) != record[name]]
             # A run that failed before its first checkpoint has nothing to lose.
-            if changed and (folder / runs.FILE).exists():
+            stale = bool(changed) and (folder / runs.FILE).exists()
+            if stale and changed != ["frozen weights"]:
                 raise InputError(
                     f"{folder} holds a run with other {', '.join(changed)}. Choose another workdir."
                 )
         cluster.gather()
         if not cluster.index():
+            if stale:
+                self._set_aside()
             storage.write_bytes(folder / _RECORD, json.dumps(record, indent=2).encode())
+        cluster.gather()
+
+    def _set_aside(self) -> None:
+        """FiLM is of no use once the network under it has been trained further."""
+        folder = self._folder
+        kept = storage.earlier_folder(folder.parent.parent) / folder.parent.name / folder.name
+        storage.move_folder(folder, kept)
+        print(f"The network under {folder} has changed. Its earlier FiLM is kept in {kept}")

@@ -17,6 +17,7 @@ from jfsl import storage
 from jfsl.errors import InputError
 from jfsl.models import runs
 from jfsl.runtime import cluster, devices, host, programs
+from jfsl.runtime.hashing import digest
 from jfsl.training.batches import Batches
 from jfsl.training.claim import Claim
 from jfsl.training.course import Course
@@ -35,10 +36,11 @@ def train(course: Course) -> None:
     with _checkpointer(course) as checkpointer:
         saved = {"state": stepper.start(), "best": {"accuracy": -1.0, "step": 0}}
         if resumed := checkpointer.latest is not None:
-            saved = checkpointer.load_checkpointables(None, saved)
+            saved = _restore(course, checkpointer, saved)
         state: Any = saved["state"]
         best: Any = saved["best"]
         if resumed and int(state.step) >= course.steps:
+            runs.load(course.folder)  # This refuses a damaged one.
             return _say(course, f"is trained: {_summary(course, best)}")
         started, unsaved = time.perf_counter(), None
         validation = Validation(course, model, stepper.precision)
@@ -59,7 +61,8 @@ def train(course: Course) -> None:
                         runs.Run(course.folder, course.recipe, best["step"], unsaved.copy, images)
                     )
                 unsaved = None
-                checkpointer.save_checkpointables(step, {"state": state, "best": best})
+                checkpoint, mark = {"state": state, "best": best}, {"checksum": _checksum(state)}
+                checkpointer.save_checkpointables(step, checkpoint, custom_metadata=mark)
     host.keep_freed_memory()
     cluster.gather()
     _say(course, f"trained in {time.perf_counter() - started:.0f} s: {_summary(course, best)}")
@@ -98,6 +101,23 @@ def _stretches(
             bar.update(len(logged))
         if due:
             yield state
+
+
+def _restore(course: Course, checkpointer: Any, like: dict[str, Any]) -> dict[str, Any]:
+    try:
+        saved = checkpointer.load_checkpointables(None, like)
+        recorded = checkpointer.checkpointables_metadata().custom_metadata or {}
+        if recorded and recorded["checksum"] != _checksum(saved["state"]):
+            raise ValueError("its checksum does not match")
+    except Exception as error:  # Orbax and TensorStore raise many types.
+        raise InputError(
+            f"The checkpoint in {course.folder}/{_CHECKPOINTS} is damaged: {error!s:.300}"
+        ) from error
+    return dict(saved)
+
+
+def _checksum(state: State) -> str:
+    return digest(*jax.tree.leaves(jax.device_get(state))).hex()
 
 
 def _checkpointer(course: Course) -> Any:

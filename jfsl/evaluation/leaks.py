@@ -1,0 +1,84 @@
+"""The queries that would flatter a method, and are left out of its score."""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jfsl.data import examples
+from jfsl.data.dataset import Dataset
+from jfsl.data.episodes import Episodes, Setting, WholeClasses
+from jfsl.errors import InputError
+from jfsl.evaluation.inputs import Inputs
+from jfsl.evaluation.plan import Plan
+from jfsl.runtime.hashing import digest
+
+_IMAGENET = re.compile(r"ilsvrc|image.?net", re.IGNORECASE)
+_WORDNET_ID = re.compile(r"n\d{8}")
+_ROWS_PER_READ = 4096
+
+
+class Leaks:
+    """A query leaks if a run was trained on it, or if it has a support image's pixels or group."""
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        trained_on = np.concatenate([np.zeros(0, np.uint64), *(run.images for run in plan.runs)])
+        self._trained_on = np.isin(inputs.row_keys, trained_on)
+        groups = plan.dataset.groups_of(plan.examples) or []
+        kinds = _pictures(plan, inputs), [g or f"\0{row}" for row, g in enumerate(groups)]
+        numbered = (np.unique(kind, return_inverse=True)[1] for kind in kinds if len(kind))
+        self._kinds = [own for own in numbered if own.max() + 1 < len(own)]
+
+    def without(self, setting: Setting, page: Episodes) -> tuple[Episodes, int]:
+        """Marks and counts those queries. An episode that has no others is dropped."""
+        leaks = self._trained_on[page.queries]
+        for kind in self._kinds:
+            leaks |= _in_support(kind, page)
+        leaks &= page.query_mask
+        if isinstance(setting, WholeClasses) or not leaks.any():  # Its queries are placeholders.
+            return page, 0
+        marked = page._replace(query_labels=np.where(leaks, -1, page.query_labels))
+        return marked.take((page.query_mask & ~leaks).any(1)), int(leaks.sum())
+
+
+def _in_support(kind: Int[np.ndarray, " row"], page: Episodes) -> Bool[np.ndarray, "episode query"]:
+    offsets = len(kind) * np.arange(len(page.seeds))[:, None]
+    return np.isin(kind[page.queries] + offsets, (kind[page.support] + offsets)[page.support_mask])
+
+
+def _pictures(plan: Plan, inputs: Inputs) -> np.ndarray:
+    """A key per row that is the same for the same pixels, however they were saved."""
+    keys, table = inputs.row_keys.copy(), inputs.table
+    if plan.dataset.blocks:  # Equal rows of bare features, such as one-hot ones, prove nothing.
+        return keys if plan.dataset.specs else keys[:0]
+    # Only images with equal features can have equal pixels, so only those are decoded again.
+    name = min(table.widths, key=table.widths.__getitem__)
+    alike: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
+    for rows in np.array_split(np.arange(table.rows), -(-table.rows // _ROWS_PER_READ)):
+        for row, features in zip(rows.tolist(), table.read(name, rows), strict=True):
+            alike[hash(features.tobytes())].setdefault(keys[row], []).append(row)
+    for rows in (rows for files in alike.values() if len(files) > 1 for rows in files.values()):
+        source = plan.examples[rows[0]]
+        pixels = np.asarray(examples.decode(source, examples.load(source), None))
+        keys[rows] = int.from_bytes(digest(pixels)[:8])
+    return keys
+
+
+def seen_classes(dataset: Dataset, trained_on: Mapping[str, str], allowed: bool) -> Sequence[str]:
+    """The blocks that were trained on this dataset's classes. Every built-in one saw ILSVRC's."""
+    wordnet = sum(bool(_WORDNET_ID.fullmatch(name)) for name in dataset.classes)
+    if not (
+        _IMAGENET.search(dataset.name.rpartition("/")[2]) or 2 * wordnet > len(dataset.classes)
+    ):
+        return ()
+    seen = {name: data for name, data in trained_on.items() if data}
+    if seen and not allowed:
+        extractors = ", ".join(f"{name} ({data})" for name, data in seen.items())
+        raise InputError(
+            f"{dataset.name} has ImageNet's classes, which were in the training data of "
+            f"{extractors}. That is no few-shot test. To run it anyway, and have its results "
+            "marked, set --config.allow_seen_classes=true."
+        )
+    return list(seen)
