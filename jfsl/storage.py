@@ -100,7 +100,7 @@ def _checked_copy(copy: Path, source: Callable[[], IO[bytes]]) -> Path:
         return copy
     checksum = hashlib.sha256()
     with source() as old, atomic_write(copy) as new:
-        while part := old.read(2**24):
+        while part := old.read(2**20):
             checksum.update(part)
             new.write(part)
     write_bytes(record, checksum.digest())

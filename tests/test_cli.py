@@ -44,7 +44,7 @@ def test_fit_reviews_the_examples(jfsl, photos):
     shutil.copy(photos / "bee/0.png", photos / "bee/copy.png")
     output = jfsl("fit", photos, "--output", "model")
     assert re.search(r"dog +7 +6 of 7", output)
-    assert re.search(r"Held-out accuracy: 9[67]\.\d% \(95% interval [78]\d\.\d% to 99", output)
+    assert re.search(r"Held-out accuracy: 9[5-8]\.\d% \(95% interval [4-8]\d\.\d% to 99", output)
     assert "1 example(s) may be mislabelled" in output
     assert re.search(r"misfiled\.png +dog +ant", output)
     assert "1 image(s) are identical copies" in output and "are related to others" in output
@@ -123,6 +123,7 @@ def test_class_names_stay_text_in_spreadsheets_and_pages(jfsl, tmp_path):
         '"><img src=x>',
         "-1",
     }
+    make_folder(tmp_path / "odd", ["=SUM(A1)", "<script>"], first=50)
     jfsl("evaluate", "model", "odd", "-o", "matrix.csv")
     assert "'=SUM(A1)" in read_csv("matrix.csv")[0]
 

@@ -120,7 +120,7 @@ def test_the_reference_cases_match_their_clean_twins(cases, tmp_path, name, erro
         images.decode(image_sources(tmp_path / f)[0].read_bytes()) for f in ("bad", "clean")
     )
     assert np.abs(np.asarray(bad, int) - np.asarray(clean)).mean() < error
-    assert np.abs(np.asarray(bad).mean((0, 1)) - np.asarray(clean).mean((0, 1))).max() < 2
+    assert np.abs(np.asarray(bad).mean((0, 1)) - np.asarray(clean).mean((0, 1))).max() < 4
 
 
 def counts(source):

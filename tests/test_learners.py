@@ -126,7 +126,8 @@ def test_least_squares_matches_scikit_learn_with_each_image_left_out(dim):
     labels = np.repeat([0, 1, 2], [3, 5, 8])
     x, targets = np.random.default_rng(0).normal(size=(16, dim)).astype("f4"), np.eye(3)[labels]
     problem = least_squares.Problem.of(labels, unpadded(labels))
-    solution, left_out = least_squares.solve(problem.centre(x), problem, 0.3)
+    centred = problem.centre(jnp.asarray(x))
+    solution, left_out, _ = least_squares.solve(centred.__getitem__, dim, problem, 0.3)
 
     weights = 16 / 3 / np.bincount(labels)[labels]
     oracle = Ridge(0.3 * np.cov(x.T, aweights=weights, ddof=0).trace())

@@ -19,7 +19,7 @@ import jfsl
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.choices import load_extractor
 from jfsl.models.extractors import LIBRARY, PRETRAINED, normalise
-from jfsl.runtime import winograd
+from jfsl.runtime import devices, winograd
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_bit_matches_timm(torch, size):
         f"resnetv2_{size}_bit.goog_in21k", num_classes=3
     )
     entry, settings = PRETRAINED[f"bit_r{size}"], model.pretrained_cfg
-    assert entry.repository == f"timm/{settings['architecture']}.{settings['tag']}"
+    assert entry.repository.name == f"timm/{settings['architecture']}.{settings['tag']}"
     assert (entry.mean, entry.std) == (settings["mean"], settings["std"])
     randomised(torch, model)
     assert_same_features(

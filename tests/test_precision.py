@@ -16,7 +16,7 @@ from jfsl.learners.settings import HeadParams
 from jfsl.models.layers import Conv
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.convolution import max_pool
-from jfsl.runtime.fused_adam import MixedAdam, TiledAdam
+from jfsl.runtime.fused_adam import MixedAdam, TiledAdam, rounded_step
 from jfsl.runtime.products import tensor_cores
 from jfsl.training import precision
 
@@ -71,13 +71,13 @@ def test_features_past_float16s_range_still_fit():
     assert all(np.isfinite(w).all() for w in fitted(MixedAdam("float16", "float16"), 1e6)[1])
 
 
-def test_the_second_moment_decays_in_mixed_precision():
-    adam = MixedAdam("float16", "float16")
-    inputs = adam.inputs(jnp.ones((2, 8)))
-    layer = adam.start(inputs, jnp.ones((8, 4)))
-    layer = layer._replace(second=jnp.ones_like(layer.second))
-    after = adam.step(inputs, layer, jnp.zeros((2, 4)), head.Factors.of(layer, 0, 0, jnp.array(1)))
-    np.testing.assert_allclose(np.asarray(after.second, np.float32), 0.999, rtol=1e-6)
+def test_the_second_moment_decays_in_bfloat16():
+    rng = np.random.default_rng(0)
+    state = jnp.ones(1000, jnp.float16), jnp.zeros(1000, jnp.bfloat16), jnp.ones(1000, jnp.bfloat16)
+    for tiny in rng.normal(0, 1e-3, (100, 1000)).astype(np.float32):
+        state = rounded_step(*state, tiny, head.Factors(0, 0, 1))
+    second = np.asarray(state[2], np.float32)
+    assert second.mean() == pytest.approx(0.999**100, abs=0.005) and second.std() < 0.03
 
 
 def test_a_cpu_rounds_as_tensor_cores_do(mixed):
@@ -130,7 +130,7 @@ def test_results_tell_precisions_apart(photos, sweep, monkeypatch, computed, tmp
     monkeypatch.setenv("JFSL_PRECISION", "mixed")
     (fast,), second = sweep(photos, methods="ridge"), sweep.workdir
     assert (exact["precision"], fast["precision"]) == ("float32", "float16")
-    assert cli.main(["report", str(first), str(second), f"--output={tmp_path}/both.md"]) == 0
+    assert cli.main(["report", str(first), str(second), f"--output={tmp_path}/both.html"]) == 0
     assert all(f"ridge (float{bits})" in (tmp_path / "both.md").read_text() for bits in (16, 32))
     computed.clear()
     sweep(photos, methods="ridge", workdir=first)

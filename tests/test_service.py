@@ -96,13 +96,13 @@ def test_given_groups_are_held_out_together():
 
 def test_the_estimate_and_its_interval_hold_on_new_rows():
     outcomes = []
-    for seed in range(20):
+    for seed in range(50):
         features, labels = clusters(8, 60, (64,), signal=0.5, seed=seed)
         x, fitted_on = features["block0"], np.arange(480) % 60 < 3
         fitted = FewShotClassifier().fit(x[fitted_on], labels[fitted_on])
         outcomes.append((fitted.score(x[~fitted_on], labels[~fitted_on]), *fitted.held_out_))
     true, estimate, low, high = np.transpose(outcomes)
-    assert abs(estimate.mean() - true.mean()) < 0.05 and sum((low <= true) & (true <= high)) >= 16
+    assert abs(estimate.mean() - true.mean()) < 0.05 and sum((low <= true) & (true <= high)) >= 40
 
 
 @pytest.mark.parametrize("counts", [(14, 1, 1, 1, 1), (5, 1, 1, 1, 1), (30, 30, 1), (1, 1), (2, 2)])

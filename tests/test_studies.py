@@ -44,7 +44,7 @@ def test_a_sweep_with_the_searched_settings_repeats_their_accuracy(tmp_path, swe
         (row,) = sweep(same, methods="library", head_settings=tmp_path / "own.csv")
         assert row["accuracy"] == other["accuracy"]
     (tmp_path / "own.csv").write_text("ways;extractor\n3;library")
-    assert "commas" in sweep(same, fails=True, head_settings=tmp_path / "own.csv")
+    assert "columns" in sweep(same, fails=True, head_settings=tmp_path / "own.csv")
 
 
 def test_the_linear_head_follows_pytorch():

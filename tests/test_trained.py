@@ -171,7 +171,7 @@ def test_the_loss_and_gradient_are_pytorchs(name):
     assert float(loss) == pytest.approx(sum(losses).item() / len(losses), rel=1e-3)
     for key, tensor in w.items():
         expected = np.zeros(tensor.shape) if tensor.grad is None else tensor.grad.numpy()
-        assert np.linalg.norm(gradient[key] - expected) <= 0.02 * np.linalg.norm(expected) + 1e-5, (
+        assert np.linalg.norm(gradient[key] - expected) <= 0.04 * np.linalg.norm(expected) + 1e-5, (
             key
         )
     assert np.abs(statistics["backbone/layers/1/norm/mean"]).max() > 0

@@ -91,4 +91,8 @@ def networks_of(chosen: Sequence[Any]) -> list[Network]:
     # A first use compiles two programs for each, which other threads can do meanwhile.
     fast = list(dict.fromkeys(each.program for each in networks))
     checked = dict(zip(fast, host.in_threads(Program.checked, fast, host.cores()), strict=True))
-    return [dataclasses.replace(each, program=checked[each.program]) for each in networks]
+    chosen_programs = (checked[each.program] for each in networks)
+    return [
+        dataclasses.replace(each, program=own, view=own.view)
+        for each, own in zip(networks, chosen_programs, strict=True)
+    ]

@@ -134,17 +134,30 @@ def _fused_adam(params: HeadParams, images: int, dim: int) -> FusedAdam | None:
         return TiledAdam() if pays else None
     # Weights start below 1/√dim, so such a step spans ten or more of float16's own.
     resolved = precision == "float16" and params.lr * dim**0.5 >= 0.01
-    fused = MixedAdam(precision, "float16" if resolved else "float32")
-    features = np.random.default_rng(0).random((2, 16, 512), np.float32)
+    plain = MixedAdam(precision, "float16" if resolved else "float32")
+    if resolved and devices.on_hopper():
+        from jfsl.runtime.hopper_adam import HopperAdam  # Pallas is slow to import.
+
+        kernel = HopperAdam()
+        if kernel.serves(images, params.hidden) and _passes("Hopper kernel", kernel, images):
+            return kernel
+    return plain if _passes("Adam", plain, 16) else None
+
+
+def _passes(name: str, fused: FusedAdam, images: int) -> bool:
+    features = np.random.default_rng(0).random((2, images, 1024), np.float32)
     fast, twin = (first_use.run(functools.partial(_probe, own), *features) for own in (fused, None))
-    return fused if first_use.passes("the exact head's Adam", fast, twin, 0.05, fused) else None
+    return first_use.passes(f"the exact head's {name}", fast, twin, 0.05, fused, images)
 
 
 def _probe(fused: FusedAdam | None, support: Array, queries: Array) -> Scores:
     """A small fit, for the check at first use."""
-    params, mask = HeadParams(20, 64, 1e-3, 0.1), Mask(jnp.ones(16, bool), jnp.ones(8, bool))
+    params, mask = (
+        HeadParams(20, 128, 1e-3, 0.1),
+        Mask(jnp.ones(len(support), bool), jnp.ones(8, bool)),
+    )
     head: Any = initial_head(jax.random.key(0), support.shape[1], params.hidden, mask)
-    episode = params, head, support, jnp.arange(16) % 8, mask
+    episode = params, head, support, jnp.arange(len(support)) % 8, mask
     return (train_fused(*episode, fused) if fused else train(*episode)[0])(queries)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,10 @@ def targeting(chosen: Target | None = None, **changes: str) -> contextlib.Abstra
 
 def on_cpu() -> bool:
     return target().platform == "cpu"
+
+
+def on_hopper() -> bool:
+    return target().platform == "gpu" and bool(re.search(r"\bG?H[128]00\b", target().kind))
 
 
 def mixed_precision() -> bool:

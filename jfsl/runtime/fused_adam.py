@@ -1,6 +1,6 @@
 """Adam on the exact head's first layer, whose speed is set by the bytes that it moves.
 
-Both forms take a step and then give the next step's pre-activations and norm, so that nothing else
+Each form takes a step and then gives the next step's pre-activations and norm, so that nothing else
 touches the weights.
 """
 
@@ -51,56 +51,69 @@ class FusedAdam(Protocol):
         """They may end in rows of padding."""
 
 
-class _Scaled(NamedTuple):
+class Scaled(NamedTuple):
     """A peak of 1 keeps any features, and the smallest gradients, inside float16's range."""
 
     matrix: Array
     peak: Float[Array, ""]
 
     @classmethod
-    def of(cls, matrix: Array, dtype: str) -> "_Scaled":
+    def of(cls, matrix: Array, dtype: str) -> "Scaled":
         peak = jnp.maximum(jnp.abs(matrix).max(), 1e-30)
         return cls((matrix / peak).astype(dtype), peak)
 
+    def forward(self, weights: Weights) -> tuple[Outputs, Float[Array, ""]]:
+        """A layer's outputs and norm."""
+        outputs = jnp.matmul(
+            self.matrix,
+            weights.astype(self.matrix.dtype),
+            precision="default",
+            preferred_element_type=jnp.float32,
+        )
+        return self.peak * outputs, jnp.sqrt(jnp.square(weights.astype(jnp.float32)).sum(1).sum())
+
+
+def rounded_step(
+    weights: Array, first: Array, second: Array, through_data: Array, factors: Factors
+) -> tuple[Array, Array, Array]:
+    """Updates in float32, and rounds the weights to their own type and the moments to bfloat16."""
+    exact = weights.astype(jnp.float32)
+    gradient = through_data + factors.decay * exact
+    first = _B1 * first.astype(jnp.float32) + (1 - _B1) * gradient
+    second = _B2 * second.astype(jnp.float32) + (1 - _B2) * gradient * gradient
+    exact -= factors.change(first, second)
+    # Rounding to the nearest would undo the second moment's decay of 0.001. Stochastic rounding
+    # keeps it on average, and the bits that the first moment is about to lose serve as its noise.
+    noise, bits = (jax.lax.bitcast_convert_type(each, jnp.int32) for each in (first, second))
+    second = jax.lax.bitcast_convert_type((bits + (noise & 0xFFFF)) & ~0xFFFF, jnp.float32)
+    return exact.astype(weights.dtype), first.astype(jnp.bfloat16), second.astype(jnp.bfloat16)
+
 
 class MixedAdam(NamedTuple):
-    """For accelerators: two products on tensor cores, around one pass that updates in place.
+    """For any accelerator: two products on tensor cores, around one pass that updates in place.
 
-    With float16 weights that is 22 bytes a weight, where a single float32 kernel would move 24.
-    The second moment stays in float32, as its decay of 0.001 is below what 16 bits can resolve.
+    With float16 weights that is 18 bytes a weight, where a single float32 kernel would move 24.
     """
 
     operands: str  # The types of the products' operands, and of the stored weights.
     stored: str
 
-    def inputs(self, support: Support) -> _Scaled:
-        return _Scaled.of(support, self.operands)
+    def inputs(self, support: Support) -> Scaled:
+        return Scaled.of(support, self.operands)
 
-    def start(self, inputs: _Scaled, w1: Weights) -> Layer:
-        first, second = (jnp.zeros(w1.shape, dtype) for dtype in (jnp.bfloat16, jnp.float32))
-        return self._layer(inputs, w1.astype(self.stored), first, second)
+    def start(self, inputs: Scaled, w1: Weights) -> Layer:
+        weights, rest = w1.astype(self.stored), jnp.zeros(w1.shape, jnp.bfloat16)
+        return Layer(weights, rest, rest, *inputs.forward(weights))
 
-    def step(self, inputs: _Scaled, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
-        slopes, weights = _Scaled.of(slope, self.operands), layer.weights.astype(jnp.float32)
+    def step(self, inputs: Scaled, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
+        slopes = Scaled.of(slope, self.operands)
         product = jnp.matmul(inputs.matrix.T, slopes.matrix, precision="default")
-        gradient = inputs.peak * slopes.peak * product.astype(jnp.float32) + factors.decay * weights
-        first = _B1 * layer.first.astype(jnp.float32) + (1 - _B1) * gradient
-        second = _B2 * layer.second + (1 - _B2) * gradient**2
-        weights = (weights - factors.change(first, second)).astype(self.stored)
-        return self._layer(inputs, weights, first.astype(jnp.bfloat16), second)
+        through_data = inputs.peak * slopes.peak * product.astype(jnp.float32)
+        state = rounded_step(*layer[:3], through_data, factors)
+        return Layer(*state, *inputs.forward(state[0]))
 
     def weights(self, layer: Layer) -> Weights:
         return layer.weights.astype(jnp.float32)
-
-    def _layer(self, inputs: _Scaled, weights: Weights, first: Array, second: Array) -> Layer:
-        outputs = jnp.matmul(
-            inputs.matrix,
-            weights.astype(self.operands),
-            precision="default",
-            preferred_element_type=jnp.float32,
-        )
-        squares = jnp.square(weights.astype(jnp.float32)).sum(1).sum()
-        return Layer(weights, first, second, inputs.peak * outputs, jnp.sqrt(squares))
 
 
 class TiledAdam(NamedTuple):

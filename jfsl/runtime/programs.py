@@ -48,7 +48,9 @@ def settings() -> str:
 def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> jax.stages.Lowered:
     # Left alone, a GPU would round every product to TF32 and a TPU to bfloat16, Gram matrices too.
     with devices.targeting(), jax.default_matmul_precision("float32"):
-        lowered = jax.jit(function, donate_argnums=donated).lower(*examples)
+        traced = jax.jit(function, donate_argnums=donated).trace(*examples)
+        elsewhere = devices.target().platform == "gpu" != jax.default_backend()
+        lowered = traced.lower(lowering_platforms=("cuda",) if elsewhere else None)
     if devices.on_cpu() and devices.mixed_precision():
         tf32.emulate(lowered)
     return lowered
