@@ -178,7 +178,7 @@ def _step(course, compile):
     pixels = jax.ShapeDtypeStruct((*shape, size, size, 3), np.uint8)
     batch = Input(pixels, jax.ShapeDtypeStruct(shape, np.int32), stepper.taught)
     stepper.mesh = jax.sharding.Mesh([compile.device], stepper.mesh.axis_names)
-    return Built([compile(stepper.step, state, batch, donated=0)], 1)
+    return Built([compile(stepper.steps, state, batch, donated=0)], 1)
 
 
 def _trained(course, compile):

@@ -80,7 +80,8 @@ def _training_seconds(workdir, steps):
         end = 12 + int.from_bytes(records[:8], "little")
         event, records = Event.FromString(records[12:end]), records[end + 4 :]
         times.setdefault(event.step, event.wall_time)
-    return {"seconds": times[2 * steps] - times[steps]}
+    middle = min(step for step in times if step >= steps)
+    return {"seconds": (times[2 * steps] - times[middle]) * steps / (2 * steps - middle)}
 
 
 def _extraction_seconds(case):

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import io
 import itertools
 import math
 import os
@@ -24,7 +23,7 @@ from jfsl import storage
 from jfsl.errors import InputError
 
 FLUSH_SECONDS = 5.0
-FLUSH_BYTES = 64 * 2**20
+FLUSH_BYTES = 16 * 2**20
 _KEYS, _ROWS = ".keys.npy", ".rows.npy"
 _SMALL_BYTES, _MOST_SMALL_SHARDS = 2**20, 16
 _PAGE = 4096
@@ -123,6 +122,10 @@ class RowStore:
                 ):
                     storage.remove_abandoned(self._folder)
 
+    def is_empty(self) -> bool:
+        self._find([])
+        return not (self._places or self._unsaved)
+
     def lacks(self, keys: Sequence[bytes]) -> Bool[np.ndarray, " key"]:
         """Reads the rows that it has, to check them."""
         pages = (keys[start : start + _PAGE] for start in range(0, len(keys), _PAGE))
@@ -153,8 +156,12 @@ class RowStore:
             checksums = _checksums(list(self._unsaved), rows).view(np.uint8).reshape(-1, 4)
             # The keys go last: a shard without them is never read.
             for suffix, array in ((_ROWS, rows), (_KEYS, np.hstack([keys, checksums]))):
-                np.save(content := io.BytesIO(), array)  # Its own writes hide a failure's cause.
-                storage.write_bytes(self._folder / f"{name}{suffix}", content.getvalue())
+                path = self._folder / f"{name}{suffix}"
+                # What a power cut damages in a cache fails its checksum, and is computed again.
+                with storage.atomic_write(path, durable=not self._is_cache) as file:
+                    header = np.lib.format.header_data_from_array_1_0(array)
+                    np.lib.format.write_array_header_1_0(file, header)
+                    file.write(array.data)  # `np.save` would hide a failure's cause.
             self._unsaved, self._failed = {}, False
             self._index(name)
 

@@ -94,7 +94,7 @@ def test_training_steps_lower(name, exported, tmp_path):
     config = load_config("train_omniglot", [(field, str(value)) for field, value in fields.items()])
     (course,) = plan_training(config, "run").courses
     stepper = Stepper(course, course.new_model())
-    text = exported(stepper.step, stepper.start(), stepper.to_devices(Batches(course)[0]))
+    text = exported(stepper.steps, stepper.start(), stepper.to_devices(Batches(course)[0]))
     assert "stablehlo.convolution" in text and "bf16" in text
 
 

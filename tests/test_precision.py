@@ -1,10 +1,13 @@
 """Mixed precision, with a CPU rounding as an accelerator does, and the check at first use."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import accuracies, clusters, make_folder, picture, pretrained, read_csv
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from test_training import arguments
 
 import jfsl
@@ -17,6 +20,7 @@ from jfsl.models.layers import Conv
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.convolution import max_pool
 from jfsl.runtime.fused_adam import MixedAdam, TiledAdam, rounded_step
+from jfsl.runtime.hopper_adam import HopperAdam
 from jfsl.runtime.products import tensor_cores
 from jfsl.training import precision
 
@@ -219,3 +223,29 @@ def test_a_classifier_opens_under_another_precision(photos, tmp_path, monkeypatc
     monkeypatch.setenv("JFSL_PRECISION", "mixed")
     loaded = jfsl.FewShotClassifier.load(tmp_path / "model.jfsl", extractors=run)
     assert list(loaded.predict([photos / "bee/0.png"])) == ["bee"]
+
+
+@pytest.mark.parametrize("adam", [HopperAdam(2, 3), HopperAdam(1, 2)])
+def test_the_hopper_kernel_takes_the_plain_steps_without_races(adam, capsys):
+    """Pallas's interpreter follows its copies and barriers on a CPU."""
+    if not hasattr(plgpu, "force_gpu_interpret_mode"):
+        pytest.skip("this version of JAX has no interpreter for it")
+    rng = np.random.default_rng(0)
+    shapes = (2, 5, 500), (2, 500, 128), (2, 5, 128)
+    episodes = [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+    def two_steps(adam, x, w1, slope):
+        layer = adam.start(inputs := adam.inputs(x), w1 / 20)
+        for count in (1, 2):
+            factors = head.Factors.of(layer, 0.1, 0.01, jnp.array(count))
+            layer = adam.step(inputs, layer, slope * layer.outputs, factors)
+        return adam.weights(layer)[:500], layer.outputs, layer.norm
+
+    def run(adam):
+        return jax.jit(jax.vmap(functools.partial(two_steps, adam)))(*episodes)
+
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        actual = jax.block_until_ready(run(adam))
+    for ours, plain in zip(actual, run(MixedAdam("float16", "float16")), strict=True):
+        assert np.linalg.norm(ours - plain) < 2e-3 * np.linalg.norm(plain)
+    assert "RACE" not in capsys.readouterr().out

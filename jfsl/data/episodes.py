@@ -44,10 +44,11 @@ class Episodes(NamedTuple):
         ranks = self.queries.astype(np.uint32) + self.seeds[:, :1]
         for factor in (0x7FEB352D, 0x846CA68B, 0x9E3779B1):
             ranks = (ranks ^ (ranks >> 15)) * np.uint32(factor) + self.seeds[:, 1:]
-        order = np.where(self.query_mask, ranks >> 1, 2**31).argsort(axis=1, kind="stable")
-        queries, labels = (
-            np.take_along_axis(f, order, 1) for f in (self.queries, self.query_labels)
-        )
+        # Sorting each rank with its place is several times as fast as a stable `argsort`.
+        ranks = np.where(self.query_mask, ranks >> 1, 2**31).astype(np.uint64) << 32
+        ranks |= np.arange(ranks.size, dtype=np.uint64).reshape(ranks.shape)
+        order = np.sort(ranks).astype(np.uint32)
+        queries, labels = (field.take(order) for field in (self.queries, self.query_labels))
         return self._replace(queries=queries, query_labels=labels)
 
     def trim(self, padding: Padding) -> "Episodes":

@@ -53,7 +53,8 @@ def _take(table: np.ndarray | ArrayFile, rows: Any) -> np.ndarray:
 
 
 def _read_rows(name: str, table: np.ndarray | ArrayFile, rows: Sequence[int]) -> np.ndarray:
-    return _finite(name, _take(table, np.asarray(rows)), rows)
+    taken = _take(table, np.asarray(rows))
+    return _finite(name, taken, rows) if isinstance(table, ArrayFile) else taken
 
 
 def as_labels(labels: Any, count: int) -> np.ndarray:

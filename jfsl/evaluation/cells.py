@@ -144,10 +144,11 @@ class Cells:
             self._store(fits) as store,
             tqdm(desc=fits.title, total=count, unit="episode", delay=1, leave=False) as bar,
         ):
+            meanwhile = supply.load if count and store.is_empty() else None
             without_leaks = functools.partial(self._leaks.without, fits.setting)
             pages = map(without_leaks, self._plan.episodes(fits.setting))
             keyed = ((page, left_out, self._episode_keys(page)) for page, left_out in pages)
-            for page, left_out, keys in host.prefetched(keyed):
+            for page, left_out, keys in host.prefetched(keyed, meanwhile):
                 fits.left_out += left_out
                 numbers = len(fits.keys) + np.arange(len(keys))
                 fits.keys += keys

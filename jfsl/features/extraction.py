@@ -26,6 +26,7 @@ from jfsl.rows import LostRows
 from jfsl.runtime import cluster, devices, host
 
 _IMAGES_PER_TASK = 8
+_AT_ONCE = 4  # Stores that are read or saved at a time.
 Item = TypeVar("Item")
 Pictures = dict[View, np.ndarray]
 
@@ -56,7 +57,10 @@ def read_features(
 ) -> Features:
     def attempt() -> Features:
         embed_all(networks, sources, keys)
-        return Features({n.name: Block.of(n.store.read(keys), n.spec) for n in networks})
+        blocks = host.in_threads(lambda network: network.store.read(keys), networks, _AT_ONCE)
+        return Features(
+            {n.name: Block.of(b, n.spec) for n, b in zip(networks, blocks, strict=True)}
+        )
 
     try:
         return attempt()
@@ -136,6 +140,7 @@ def embed(
             for network, own_keys, features in outputs:
                 network.store.add(own_keys, features)
             bar.update(count)
+        list(host.in_threads(lambda network: network.store.flush(), needed, _AT_ONCE))
     seconds = time.perf_counter() - started
     if jobs:
         cache.keep_within_limit()

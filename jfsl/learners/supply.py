@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Num
 
 from jfsl.learners.base import Blocks, Learner
-from jfsl.runtime import devices, programs
+from jfsl.runtime import devices, host, programs
 
 Rows = Int[Array, " image"]
 # Fetching one feature from memory takes about as long as this many multiply-adds.
@@ -97,6 +97,8 @@ class Supply:
         if self._held or not self.resident:
             return
         held: Any = map(self._read_whole, self._table.widths)
+        if not devices.on_cpu():  # Reading takes longer than all that an accelerator does with it.
+            held = host.in_threads(self._read_whole, self._table.widths, min(host.cores(), 4))
         if self._use_grams:
             held = (self._compiler(_gram, block) for block in held)
             if self._learner.input == "products":

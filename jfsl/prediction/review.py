@@ -13,6 +13,8 @@ MAX_FOLDS = 5
 _SUSPICIOUS_ODDS = 10  # Of another class against an example's own.
 _SATURATION = 0.05
 _Z = 1.96
+# The folds share their examples, so their errors vary more than those of independent trials.
+_DEPENDENCE = 1.5
 
 
 class HeldOut(NamedTuple):
@@ -49,7 +51,7 @@ class Review(NamedTuple):
         """
         accuracy, spread = (
             self.accuracy,
-            _Z**2 * np.sum(np.bincount(self.groups, self._weights) ** 2),
+            _Z**2 * _DEPENDENCE * np.sum(np.bincount(self.groups, self._weights) ** 2),
         )
         centre = (accuracy + spread / 2) / (1 + spread)
         half = np.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4) / (1 + spread)

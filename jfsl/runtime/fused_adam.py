@@ -34,8 +34,8 @@ class Factors(NamedTuple):
         """`count` is 1 in the first step."""
         return cls(gamma / layer.norm, lr / (1 - _B1**count), 1 / (1 - _B2**count))
 
-    def change(self, first: Array, second: Array) -> Array:
-        return self.rate * first / (jnp.sqrt(self.correction * second) + _EPSILON)
+    def change(self, first: Array, second: Array, root: Any = jnp.sqrt) -> Array:
+        return self.rate * first / (root(self.correction * second) + _EPSILON)
 
 
 class FusedAdam(Protocol):
@@ -81,7 +81,8 @@ def rounded_step(
     gradient = through_data + factors.decay * exact
     first = _B1 * first.astype(jnp.float32) + (1 - _B1) * gradient
     second = _B2 * second.astype(jnp.float32) + (1 - _B2) * gradient * gradient
-    exact -= factors.change(first, second)
+    # In jax 0.10, Pallas has no square root.
+    exact -= factors.change(first, second, lambda x: x * jax.lax.rsqrt(x + 1e-30))
     # Rounding to the nearest would undo the second moment's decay of 0.001. Stochastic rounding
     # keeps it on average, and the bits that the first moment is about to lose serve as its noise.
     noise, bits = (jax.lax.bitcast_convert_type(each, jnp.int32) for each in (first, second))

@@ -84,8 +84,11 @@ def _launch(
     )
 
     def body(*arrays: Any) -> None:
+        block = functools.partial(_block, adam, *arrays[:3], arrays[3:6], *arrays[6:])
         pl.run_scoped(
-            functools.partial(_block, adam, *arrays[:3], arrays[3:6], *arrays[6:]),
+            lambda *shared: pl.run_scoped(
+                functools.partial(block, *shared), plgpu.ACC((_TILE, support), jnp.float32)
+            ),
             swizzled((_TILE, support), jnp.float16),
             swizzled((adam.stages, support, _TILE), jnp.float16),
             [swizzled((adam.stages, _TILE, _TILE), array.dtype) for array in state],
@@ -97,7 +100,9 @@ def _launch(
         body,
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         mesh=plgpu.Mesh(grid=tuple(grid.values())[::-1], grid_names=tuple(grid)[::-1]),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
+        ),
         name="adam_step",
     )(x, slopes, scalars, *references)
     return [*(jax.freeze(each).reshape(state[0].shape) for each in references), *sums]
@@ -106,7 +111,7 @@ def _launch(
 def _block(adam: HopperAdam, *references: Any) -> None:
     """One band of hidden units, over one part of the features."""
     x, slopes, scalars, state, outputs, squares, *shared = references
-    own_slopes, own_x, own_state, slopes_here, tile_here = shared
+    own_slopes, own_x, own_state, slopes_here, tile_here, own_outputs = shared
     episode, part, band = map(jax.lax.axis_index, ("episode", "part", "band"))
     tiles, units = x.shape[2] // _TILE, pl.ds(band * _TILE, _TILE)
     count, first_row = tiles // adam.parts, (episode * jax.lax.axis_size("band") + band) * tiles
@@ -120,10 +125,10 @@ def _block(adam: HopperAdam, *references: Any) -> None:
         for far, near in zip(state, own_state, strict=True):
             plgpu.copy_gmem_to_smem(far.at[rows(number)], near.at[slot], tile_here.at[slot])
 
-    def step(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(number: Array, own_squares: Array) -> Array:
         slot = number % adam.stages
         plgpu.barrier_wait(tile_here.at[slot])
-        product = _product(_zeros(_TILE), own_slopes, own_x.at[slot])
+        product = _product(own_slopes, own_x.at[slot])
         new = rounded_step(*(near[slot] for near in own_state), scale * product, factors)
         for near, value in zip(own_state, new, strict=True):
             near[slot] = value
@@ -133,23 +138,24 @@ def _block(adam: HopperAdam, *references: Any) -> None:
         # The previous tile's slot is free once it has been read out.
         plgpu.wait_smem_to_gmem(len(state), wait_read_only=True)
         pl.when(number + adam.stages - 1 < count)(lambda: fetch(number + adam.stages - 1))
-        total = _product(sums[0], new[0], own_x.at[slot].transpose((1, 0)))
-        return total, sums[1] + jnp.square(new[0].astype(jnp.float32)).sum(1)
+        plgpu.wgmma(own_outputs, own_state[0].at[slot], own_x.at[slot].transpose((1, 0)))
+        plgpu.wgmma_wait(0)
+        return own_squares + jnp.square(new[0].astype(jnp.float32)).sum(1)
 
     plgpu.copy_gmem_to_smem(slopes.at[episode, units], own_slopes, slopes_here)
     for number in range(min(adam.stages - 1, count)):
         fetch(number)
     scale, factors = scalars[episode, 0], Factors(*(scalars[episode, i] for i in (1, 2, 3)))
     plgpu.barrier_wait(slopes_here)
-    start = _zeros(x.shape[1]), _zeros(_TILE).sum(1)
-    sums = jax.lax.fori_loop(0, count, step, start)
-    outputs[episode, part, units], squares[episode, part, units] = sums
+    zeros = plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    squares[episode, part, units] = jax.lax.fori_loop(0, count, step, zeros)
+    outputs[episode, part, units] = own_outputs[...]
     plgpu.wait_smem_to_gmem(0)
 
 
-def _zeros(columns: int) -> Array:
-    return plgpu.layout_cast(jnp.zeros((_TILE, columns), jnp.float32), plgpu.Layout.WGMMA)
+def _product(left: Any, right: Any) -> Array:
+    def multiply(result: Any) -> Array:
+        plgpu.wgmma(result, left, right)
+        return result[...]
 
-
-def _product(start: Array, left: Any, right: Any) -> Array:
-    return pl.run_state(lambda total: plgpu.wgmma(total, left, right))(plgpu.ACC.init(start))
+    return pl.run_scoped(multiply, plgpu.ACC((_TILE, _TILE), jnp.float32))

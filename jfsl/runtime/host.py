@@ -92,13 +92,22 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def prefetched(items: Iterable[Item]) -> Iterator[Item]:
-    """Has another thread produce the next few items, while the caller works on this one."""
-    iterator = iter(items)
-    taken = in_threads(lambda _: [*itertools.islice(iterator, 1)], itertools.count(), 1)
-    with contextlib.closing(taken):
-        for (item,) in itertools.takewhile(bool, taken):
-            yield item
+def prefetched(items: Iterable[Item], meanwhile: Callable[[], Any] | None = None) -> Iterator[Item]:
+    """Has another thread produce the next few items, while the caller works on this one.
+
+    `meanwhile` is the caller's work until the first is ready.
+    """
+    iterator, pool = iter(items), ThreadPoolExecutor(1)
+    take = functools.partial(pool.submit, lambda: [*itertools.islice(iterator, 1)])
+    try:
+        pending = collections.deque(take() for _ in range(3))
+        if meanwhile:
+            meanwhile()
+        while taken := pending.popleft().result():
+            yield taken[0]
+            pending.append(take())
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def single_threaded_blas() -> contextlib.AbstractContextManager[Any]:

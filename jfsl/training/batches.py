@@ -1,5 +1,7 @@
 """Training input. A batch is a function of the seed and its step alone, so runs resume exactly."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -11,11 +13,12 @@ from PIL import Image
 
 from jfsl.data import examples
 from jfsl.features.pixels import Pixels, named_failure
-from jfsl.runtime import cluster, host
+from jfsl.runtime import cluster, devices, host
 from jfsl.training.augmentation import random_box
 from jfsl.training.course import Course
 
 Sent = TypeVar("Sent")
+_STEPS_PER_CALL, _BYTES_PER_CALL = 25, 4 * 2**20
 
 
 class HostBatch(NamedTuple):
@@ -42,9 +45,29 @@ class Batches:
         ]
         crops = train.augment and not course.method.in_bank
         self._pixels = None if crops else Pixels(self._sources, self._view)
+        self._kept: dict[int, Image.Image] = {}
+        # Beside a CPU's own steps, decoding costs next to nothing.
+        self._room = 0 if devices.on_cpu() else host.free_memory() // 4 // jax.process_count()
+
+    def steps_per_call(self, first: int) -> int:
+        """How many steps to send at once. An accelerator takes a small one faster than Python."""
+        if devices.on_cpu():
+            return 1
+        course, size = self._course, self[first].pixels.nbytes * cluster.size()
+        even = math.gcd(first, course.steps, course.steps_between_checks)
+        most = min(max(_BYTES_PER_CALL // size, 1), _STEPS_PER_CALL)
+        return max(count for count in range(1, most + 1) if even % count == 0)
 
     def __getitem__(self, step: int) -> HostBatch:
-        rows, labels = self._episodes(step) if self._course.method.episodic else self._plain(step)
+        return self.take(step, 1)
+
+    def take(self, first: int, count: int) -> HostBatch:
+        """The episodes of these steps, one after another."""
+        steps = range(first, first + count)
+        if self._course.method.episodic:
+            rows, labels = self._episodes(steps)
+        else:
+            rows, labels = map(np.vstack, zip(*map(self._plain, steps), strict=True))
         # Every device gets as many images, with the last one repeated. The step drops the repeats.
         padded = np.arange(-(-rows.shape[1] // jax.device_count()) * jax.device_count())
         places = np.split(padded.clip(max=rows.shape[1] - 1), cluster.size())[cluster.index()]
@@ -53,24 +76,25 @@ class Batches:
             pixels = self._pixels[own.ravel()]
         else:
             members = np.tile(places % self._course.recipe.members, len(own))
-            pixels = self._cropped(own.ravel().tolist(), members.tolist(), step)
+            numbers = np.repeat(steps, own.size // count)
+            pixels = self._cropped(np.column_stack([numbers, own.ravel(), members]).tolist())
         pixels = pixels.reshape(*own.shape, *pixels.shape[1:])
         for turn in range(1, self._course.turns):
             pixels[turns == turn] = np.rot90(pixels[turns == turn], turn, (1, 2))
         return HostBatch(pixels, labels)
 
-    def steps(self, first: int, send: Callable[[HostBatch], Sent]) -> Iterator[Sent]:
-        """Prepares and sends the batches from this step on, in threads ahead of the device."""
+    def steps(self, first: int, count: int, send: Callable[[HostBatch], Sent]) -> Iterator[Sent]:
+        """Prepares and sends `count` steps at a time, in threads ahead of the device."""
         threads = 1 if self._pixels and self._pixels.in_memory else host.cores()
-        steps = grain.MapDataset.range(first, self._course.steps).map(self.__getitem__)
-        batches = steps.to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
+        starts = range(first, self._course.steps, count)
+        batches = host.in_threads(lambda start: self.take(start, count), starts, threads)
         return host.prefetched(map(send, batches))
 
-    def _episodes(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+    def _episodes(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
         count = self._course.method.episodes_per_step
         # The test's episodes take the seed itself.
         drawn = self._course.setting.sample(
-            self._sizes, self._seed + 2**32, range(step * count, (step + 1) * count)
+            self._sizes, self._seed + 2**32, range(steps.start * count, steps.stop * count)
         )
         rows = np.hstack([drawn.support, drawn.queries])
         return rows, np.hstack([drawn.support_labels, drawn.query_labels])
@@ -82,15 +106,22 @@ class Batches:
         rows = rows.repeat(self._course.recipe.members)[None]
         return rows, self._labels[rows]
 
-    def _cropped(self, rows: list[int], members: list[int], step: int) -> np.ndarray:
-        """The members of an ensemble each get their own crop of an image that is decoded once."""
-        size, decoded = self._view.size, None
-        pixels = np.empty((len(rows), size, size, 3), np.uint8)
-        for crop, row, member in zip(pixels, rows, members, strict=True):
-            if row != decoded:
-                source, decoded = self._sources[row], row
-                with named_failure(source, row):
-                    image = examples.decode(source, examples.load(source), None)
+    def _cropped(self, crops: list[list[int]]) -> np.ndarray:
+        """Takes each crop's step, row and member of an ensemble. Those share a decoded image."""
+        size, decoded = self._view.size, functools.lru_cache(1)(self._decoded)
+        pixels = np.empty((len(crops), size, size, 3), np.uint8)
+        for crop, (step, row, member) in zip(pixels, crops, strict=True):
+            image = decoded(row)
             box = random_box(np.random.default_rng([self._seed, step, row, member]), *image.size)
             crop[:] = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
         return pixels
+
+    def _decoded(self, row: int) -> Image.Image:
+        """Keeps images for later epochs while there is room."""
+        if (image := self._kept.get(row)) is None:
+            with named_failure(source := self._sources[row], row):
+                image = examples.decode(source, examples.load(source), None)
+            if self._room > 0:
+                self._kept[row] = image
+                self._room -= 4 * image.width * image.height
+        return image

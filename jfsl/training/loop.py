@@ -84,20 +84,25 @@ def _stretches(
         return
     batches = Batches(course)
     host.keep_freed_memory(any_size=devices.on_cpu())
-    program = programs.compile_program(stepper.lower(state, stepper.to_devices(batches[first])))
+    count = batches.steps_per_call(first)
+    example = stepper.to_devices(batches.take(first, count))
+    program = programs.compile_program(stepper.lower(state, example))
     cluster.gather()  # The first collective would not wait long for a process that still compiles.
-    losses: list[Array] = []
-    for step, batch in enumerate(batches.steps(first, stepper.to_devices), first + 1):
-        state, loss = program(state, batch)
-        loss.copy_to_host_async()
-        losses.append(loss)
+    pending: list[Array] = []
+    calls_per_log = -(-_LOG_EVERY // count)
+    for call, batch in enumerate(batches.steps(first, count, stepper.to_devices), 1):
+        state, losses = program(state, batch)
+        losses.copy_to_host_async()
+        pending.append(losses)
+        step = first + call * count
         due = step % course.steps_between_checks == 0 or step == course.steps
         # Reading only older losses leaves the device steps to work on, and bounds their number.
-        while len(losses) >= (1 if due else 2 * _LOG_EVERY):
-            logged, losses = jax.device_get(losses[:_LOG_EVERY]), losses[_LOG_EVERY:]
-            if not math.isfinite(mean := float(np.mean(logged))):
-                raise _diverged(course, step - len(losses))
-            writer.add_scalar("train/loss", mean, step - len(losses))
+        while len(pending) >= (1 if due else 2 * calls_per_log):
+            logged = np.hstack(jax.device_get(pending[:calls_per_log]))
+            del pending[:calls_per_log]
+            if not math.isfinite(mean := float(logged.mean())):
+                raise _diverged(course, step - count * len(pending))
+            writer.add_scalar("train/loss", mean, step - count * len(pending))
             bar.update(len(logged))
         if due:
             yield state

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jfsl.learners.trained.base import Batch, Model
 from jfsl.models.extractors import normalise
@@ -65,7 +65,7 @@ class Stepper:
 
     def lower(self, state: State, batch: Input) -> jax.stages.Lowered:
         """The program overwrites the state that it is given."""
-        return programs.lower(self.step, state, batch, donated=0)
+        return programs.lower(self.steps, state, batch, donated=0)
 
     def _replicated(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: self._place(np.asarray(array)), arrays)
@@ -76,12 +76,23 @@ class Stepper:
     def _place(self, array: np.ndarray, *axes: str | None) -> Any:
         return jax.make_array_from_process_local_data(self._sharding(*axes), array)
 
-    def step(self, state: State, batch: Input) -> tuple[State, Array]:
+    def steps(self, state: State, batch: Input) -> tuple[State, Float[Array, " step"]]:
+        """As many steps as the batch has episodes for."""
+        count = len(batch.labels) // self._method.episodes_per_step
+        parts = [each.reshape(count, -1, *each.shape[1:]) for each in batch[:2]]
+        result = jax.lax.scan(
+            lambda state, part: self._step(state, Input(part[0], part[1], batch.teacher)),
+            state,
+            parts,
+            unroll=count == 1,
+        )
+        return jax.lax.with_sharding_constraint(result, self._sharding())
+
+    def _step(self, state: State, batch: Input) -> tuple[State, Array]:
         gradient, statistics, loss = self.gradient(state, batch)
         updates, moments = self._optimiser.update(gradient, state.moments, state.params)
         params: Any = optax.apply_updates(state.params, updates)
-        result = State(params, statistics, moments, state.step + 1), loss
-        return jax.lax.with_sharding_constraint(result, self._sharding())
+        return State(params, statistics, moments, state.step + 1), loss
 
     def gradient(self, state: State, batch: Input) -> tuple[Weights, Weights, Array]:
         """Sums over the step's episodes one at a time, so that memory holds only one."""
