@@ -189,6 +189,7 @@ SAVED_AS = {
     "semicolons": lambda text: text.replace(",", ";").replace("0.", "0,").encode("cp1252"),
     "tabs": lambda text: text.replace(",", "\t").encode("utf-16"),
     "mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "padded": lambda text: text.replace("oak", "oak\0", 1).replace("library", "library\0").encode(),
     "capitals": lambda text: (text[:15].upper() + text[15:]).encode(),
     "title": lambda text: ("My table, 2026\n\n" + text.replace("\n", "\n,,\n\n")).encode(),
 }

@@ -122,14 +122,18 @@ def test_span_is_a_head_of_the_papers_width_and_descends_its_objective():
 
 
 @pytest.mark.parametrize("dim", [5, 40], ids=["primal", "dual"])
-def test_least_squares_matches_scikit_learn_with_each_image_left_out(dim):
+def test_least_squares_matches_scikit_learn_with_each_image_left_out(dim, monkeypatch):
     labels = np.repeat([0, 1, 2], [3, 5, 8])
     x, targets = np.random.default_rng(0).normal(size=(16, dim)).astype("f4"), np.eye(3)[labels]
     problem = least_squares.Problem.of(labels, unpadded(labels))
     centred = problem.centre(jnp.asarray(x))
+    monkeypatch.setattr(least_squares, "_BAND_ROWS", 2)
+    monkeypatch.setattr(least_squares, "_PAGE_ROWS", 6)
     solution, left_out, _ = least_squares.solve(centred.__getitem__, dim, problem, 0.3)
 
     weights = 16 / 3 / np.bincount(labels)[labels]
+    variances = np.cov(x.T, aweights=weights, ddof=0).diagonal()
+    np.testing.assert_allclose(problem.variance(jnp.asarray(x)), variances, 1e-5)
     oracle = Ridge(0.3 * np.cov(x.T, aweights=weights, ddof=0).trace())
     np.testing.assert_allclose(solution, oracle.fit(x, targets, weights).coef_.T, atol=1e-4)
     for row in range(16):

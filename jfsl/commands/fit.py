@@ -52,7 +52,10 @@ def _print_classes(model: Model, held_out: Review | None) -> None:
 
 def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -> None:
     if held_out is None or model.held_out is None:
-        print("No held-out accuracy: that needs two examples of a class that are not related.")
+        print(
+            "No held-out accuracy: that needs two examples of a class that are not related. Where "
+            "different photos look like copies, give each a group in a CSV file."
+        )
         return
     accuracy, low, high = model.held_out
     print(

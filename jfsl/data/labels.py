@@ -31,7 +31,7 @@ def read_labels(table: Path) -> Dataset:
     groups: dict[Any, str] = {}
     for line, row in read_sheet(table, _REQUIRED, _OPTIONAL):
         name, label = (_as_typed(row[column]) for column in _REQUIRED)
-        label = canonical(label)
+        label = canonical(" ".join(label.split()))
         file = storage.as_path(name) if "://" in name or name[:1] == "~" else folder / name
         if name and not file.is_file():
             name = name.replace("\\", "/")

@@ -25,7 +25,7 @@ def read_sheet(path: Path, required: Columns, optional: Columns) -> Iterator[tup
     text = charset_normalizer.from_bytes(
         path.read_bytes(), cp_isolation=encodings, threshold=1
     ).best()
-    lines = io.StringIO(str(text or ""), newline="").readlines()
+    lines = io.StringIO(str(text or "").replace("\0", ""), newline="").readlines()
     for first, line in enumerate(lines[:_MOST_TITLE_LINES]):  # noqa: B007
         if len(_places(re.split(f"[{_DELIMITERS}]", line), required)) == len(required):
             break

@@ -65,7 +65,7 @@ def fit(
     params: RidgeParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Linear:
     problem = Problem.of(labels, mask)
-    variances = [problem.mean(problem.centre(block) ** 2) for block in support]
+    variances = [problem.variance(block) for block in support]
     spreads = jnp.stack([own.sum() for own in variances])
     evening = [_evening(params, own, problem) for own in variances]
     weights, penalty = _prior_weights(params, spreads), jnp.asarray(params.penalty)
@@ -92,11 +92,11 @@ def fit(
             real = (problem.weights[rows] > 0)[:, None]
             return (jnp.hstack([block[rows] for block in support]) - means) * scales * real
 
-        solution, left_out, fitted = solve(centred, len(scales), problem, penalty)
+        solution, left_out, fitted = solve(centred, len(scales), problem, penalty, rows)
     sharpness = jnp.asarray(params.sharpness)
     if several_shots:
         blending = _blending(params, fitted, labels, mask)
-        solution, left_out = solution @ blending, left_out[rows] @ blending
+        solution, left_out = solution @ blending, left_out @ blending
         sharpness = _calibrate(params, left_out, labels[rows], mask._replace(support=judged))
     solution *= sharpness * scales[:, None]
     shares = weights * (spreads + 1e-12)

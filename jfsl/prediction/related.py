@@ -47,7 +47,12 @@ def as_groups(groups: Any, count: int) -> list[Any]:
 def related_groups(
     points: Points, labels: Labels, thumbnails: Thumbnails | None, given: Sequence[Any] = ()
 ) -> Int[np.ndarray, " image"]:
-    """Numbers the groups: those given, joined by near-duplicates and copies within each class."""
+    """Numbers the groups: those given, joined by near-duplicates and copies within each class.
+
+    Plain shapes can pass for crops of each other, so a group for every example overrules that test.
+    """
+    if len(given) and None not in given:
+        thumbnails = None
     first: dict[Any, int] = {}
     groups = np.arange(len(labels))
     groups[: len(given)] = [i if g is None else first.setdefault(g, i) for i, g in enumerate(given)]

@@ -13,7 +13,7 @@ from jfsl.errors import InputError
 from jfsl.learners.base import Blocks, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.methods import Method
-from jfsl.runtime import programs
+from jfsl.runtime import host, programs
 
 MAX_CLASSES = 5000
 
@@ -50,7 +50,7 @@ class Solver:
         self.params = method.learner.weights if params is None else params
         if self.params is None:
             self.params = method.learner.params(Task(ways, tuple(widths), trusted))
-        self._compiler = programs.Compiler()
+        self._compiler = programs.Compiler(frugal=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Solver, (self.method, self.widths, self.ways, self.trusted, self.params)
@@ -67,6 +67,7 @@ class Solver:
         self, support: Blocks, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]
     ) -> Any:
         """Fits the `kept` rows. Masking the rest lets one program serve every fold."""
+        host.keep_freed_memory()  # This gives back what earlier stages freed.
         return jax.block_until_ready(self._compiler(self._fit, support, labels, kept))
 
     def state_shapes(self, examples: int) -> Any:

@@ -56,12 +56,17 @@ def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> 
     return lowered
 
 
-def compile_program(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Refuses a program that cannot fit. On a CPU, running it would get the process killed."""
+def compile_program(lowered: jax.stages.Lowered, frugal: bool = False) -> jax.stages.Compiled:
+    """Refuses a program that cannot fit. On a CPU, running it would get the process killed.
+
+    Unless it is `frugal`, a CPU's program keeps many results alive, to work on several at once.
+    """
     options = COMPILER_OPTIONS.get(devices.target().platform, {})
     if devices.on_cpu() and devices.mixed_precision():
         # A CPU computes in float32 all the same, and would skip rounding to 16 bits in between.
         options = options | {"xla_allow_excess_precision": False}
+    if devices.on_cpu() and frugal:
+        options = options | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     program = lowered.compile(options)
     check_fits(program, devices.free_memory())
     return program
@@ -82,8 +87,8 @@ def memory_needed(program: jax.stages.Compiled) -> int:
 class Compiler:
     """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them."""
 
-    def __init__(self) -> None:
-        self.seconds = 0.0
+    def __init__(self, frugal: bool = False) -> None:
+        self.seconds, self._frugal = 0.0, frugal
         self._programs: dict[Any, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
 
@@ -97,7 +102,8 @@ class Compiler:
             if signature not in self._programs:
                 started = time.perf_counter()
                 try:
-                    self._programs[signature] = compile_program(lower(function, *arguments))
+                    lowered = lower(function, *arguments)
+                    self._programs[signature] = compile_program(lowered, self._frugal)
                 finally:
                     self.seconds += time.perf_counter() - started
             return self._programs[signature]
