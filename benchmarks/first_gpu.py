@@ -1,22 +1,25 @@
 """Checks, tunes and times jfsl on a GPU, beside PyTorch, within eight minutes and with no network.
 
     python benchmarks/first_gpu.py --pack      # beforehand, with a network: fills .wheels/
-    python benchmarks/first_gpu.py [--output FOLDER] [--minutes 8] [WORD ...]
+    python benchmarks/first_gpu.py [--output FOLDER] [--minutes 8] [--jobs N] [WORD ...]
 
-The most important rows come first, and the table is saved after each. Another call with the same
+The most important rows start first, and the table is saved after each. Another call with the same
 output goes on with the rows that are missing. Words choose the rows whose titles hold one of them.
 Without a GPU it rehearses at tiny sizes, in the accelerator's precision.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import psutil
@@ -29,6 +32,7 @@ TRAVELLING = (
     *("portpicker", "tensorboardx", "universal-pathlib"),
     "pillow-heif==1.1.1",  # The newest also needs the newest Pillow.
 )
+over = threading.Event()  # From then on, no row starts or is saved.
 HEADER = ("Work", "jfsl, ms", "PyTorch, ms", "Ratio", "Target", "jfsl alone", "Against float32")
 
 
@@ -48,42 +52,77 @@ def pack():
 
 def prepare_environment(scratch):
     """The checkout comes before its wheel, so that an edit needs no new one."""
-    if wheels := list(WHEELS.glob("*.whl")):
+    if sys.version_info[:2] == (3, 12) and (wheels := list(WHEELS.glob("*.whl"))):
         pip("install", "--no-index", "--no-deps", "--target", scratch / "site", *wheels)
     sys.path[:0] = paths = [str(ROOT), str(scratch / "site")]
     os.environ.update(
         PYTHONPATH=os.pathsep.join(paths),
-        JFSL_CACHE=str(scratch / "cache"),
-        JFSL_WEIGHTS=str(scratch / "weights"),
         JFSL_PRECISION="mixed",
         HF_HUB_OFFLINE="1",
         TQDM_DISABLE="1",
-        XLA_PYTHON_CLIENT_MEM_FRACTION="0.6",  # PyTorch's process needs the rest.
+        # Many processes share the device and the cores.
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+        OMP_NUM_THREADS="1",
+        TORCHINDUCTOR_COMPILE_THREADS="3",
     )
 
 
 class Worker:
-    """A process that serves one side of every row, so that it starts only once."""
+    """A process for one side of one row."""
 
-    def __init__(self, deadline):
-        self._deadline, self._pool = deadline, None
-
-    def __call__(self, function, *arguments):
+    def __init__(self, folder):
         spawn = multiprocessing.get_context("spawn")
-        self._pool = self._pool or ProcessPoolExecutor(1, spawn, _fork_from_now_on)
+        self._pool = ProcessPoolExecutor(1, spawn, _start_in, (folder,))
+
+    def start(self, function, *arguments):
+        """Returns a call that waits for the result."""
+
+        def result():
+            try:
+                return future.result()
+            except Exception as error:
+                if not over.is_set():
+                    print(error.__cause__ or error, file=sys.stderr)
+                return {"error": f"{error!r:.200}"}
+
         try:
-            return self._pool.submit(function, *arguments).result(self._deadline - time.time())
-        except TimeoutError:
-            raise
-        except Exception as error:
-            if isinstance(error, BrokenExecutor):
-                self._pool = None
-            print(error.__cause__ or error, file=sys.stderr)
-            return {"error": f"{error!r:.200}"}
+            future = self._pool.submit(function, *arguments)
+        except BrokenExecutor as error:
+            (future := Future()).set_exception(error)
+        return result
+
+    def processes(self):
+        return [each for pid in self._pool._processes for each in _with_children(pid)]
 
 
-def _fork_from_now_on():
+def _start_in(folder):
     multiprocessing.set_start_method("fork", force=True)  # As a DataLoader does by default.
+    os.environ.update(JFSL_CACHE=str(folder / "cache"), JFSL_WEIGHTS=str(folder / "weights"))
+
+
+def _with_children(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def send(name, processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(process.cmdline()):
+                getattr(process, name)()
+
+
+@contextlib.contextmanager
+def alone(worker):
+    """Stops all other processes, so that their compiling disturbs no clock."""
+    others = set(psutil.Process().children(recursive=True)) - set(worker.processes())
+    send("suspend", others)
+    time.sleep(0.3)  # What they have queued on the device runs out.
+    try:
+        yield
+    finally:
+        send("resume", others)
 
 
 def cells(title, row):
@@ -112,8 +151,10 @@ def save(folder, table):
 def measure(table, flags, scratch, deadline):
     import gpu_rows
 
-    ours, theirs = Worker(deadline), Worker(deadline)
-    machine, device = theirs(gpu_rows.machine), ours(gpu_rows.jax_device)
+    ours, theirs = Worker(scratch), Worker(scratch)
+    started = theirs.start(gpu_rows.machine), ours.start(gpu_rows.jax_device)
+    machine, device = (result() for result in started)
+    send("kill", ours.processes() + theirs.processes())
     if "error" in machine | device or machine["gpu"] != device["gpu"]:
         raise SystemExit(
             f"PyTorch and JAX must both see the GPU, but found {machine} and {device}."
@@ -121,20 +162,45 @@ def measure(table, flags, scratch, deadline):
     table["machine"] = f"{machine['name']}, {device['name']}" + ", as a rehearsal" * (
         not machine["gpu"]
     )
-    for title, target, make, setting in gpu_rows.rows(scratch, machine["gpu"]):
-        done = title in table["rows"] and "error" not in json.dumps(table["rows"][title])
-        if done or not any(word in title for word in flags.words or [""]):
-            continue
-        case = make()
-        if case.kind == "extract":
-            theirs(gpu_rows.write_weights, case)
-        row = table["rows"][title] = {"count": case.count, "target": target}
-        row["own"] = ours(gpu_rows.ours, case, setting)
-        save(flags.output, table)
-        if target:
-            row["peer"] = theirs(gpu_rows.theirs, case, setting)
-            save(flags.output, table)
+    clock, making = threading.Lock(), threading.Lock()
+
+    def run(title, target, make, setting):
+        with making:
+            case = make()
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        with clock:  # A process that started now would not be stopped.
+            if over.is_set():
+                return
+            ours, theirs = Worker(folder), Worker(folder)
+            weights, _ = theirs.start(gpu_rows.write_weights, case), ours.start(gpu_rows.jax_device)
+        weights()
+        first = ours.start(gpu_rows.check, case, setting)
+        peer_ready = theirs.start(gpu_rows.theirs, case) if target else dict
+        row = {"count": case.count, "target": target, "own": first()}
+        sides = {"own": (ours, gpu_rows.ours, case, setting)}
+        sides |= {"peer": (theirs, gpu_rows.theirs, case)} if target else {}
+        for side, (worker, *call) in sides.items():
+            if side == "peer":
+                peer_ready()
+            with clock, alone(worker):
+                row[side] = row.get(side, {}) | worker.start(*call)()
+                if over.is_set():
+                    return
+                table["rows"][title] = row
+                save(flags.output, table)
+            send("kill", worker.processes())
+        send("kill", theirs.processes())
         print(*cells(title, row), sep=" | ", flush=True)
+
+    def wanted(title, target, *_):
+        row = table["rows"].get(title, {})
+        done = ("peer" if target else "own") in row and "error" not in json.dumps(row)
+        return not done and any(word in title for word in flags.words or [""])
+
+    # Compiling takes far longer than the timed work, so several rows compile at once.
+    pool = ThreadPool(flags.jobs)
+    rows = [row for row in gpu_rows.rows(scratch, machine["gpu"]) if wanted(*row)]
+    pool.starmap_async(run, rows, chunksize=1).get(deadline - time.time())
 
 
 def main():
@@ -143,6 +209,7 @@ def main():
     parser.add_argument("--pack", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("runs/first_gpu"))
     parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() // 3 + 1, help="rows at a time")
     flags = parser.parse_args()
     if flags.pack:
         return pack()
@@ -153,12 +220,11 @@ def main():
         prepare_environment(Path(scratch))
         try:
             measure(table, flags, Path(scratch), started + 60 * flags.minutes - 10)
-        except TimeoutError:
+        except multiprocessing.TimeoutError:
             print("Time is up. Run it again for the other rows.")
         finally:
-            for process in psutil.Process().children(recursive=True):
-                if "resource_tracker" not in " ".join(process.cmdline()):
-                    process.kill()
+            over.set()
+            send("kill", psutil.Process().children(recursive=True))
     print(f"The table is in {flags.output / 'table.md'}.")
     return any(word in json.dumps(table) for word in ('"error"', "FAILS"))
 

@@ -1,17 +1,20 @@
 """The rows of first_gpu.py, and what each side does for one. Each side imports only its own."""
 
-import contextlib
 import functools
 import os
+import time
 from unittest import mock
 
 import numpy as np
-from cases import LIBRARY, episodes_case, extraction_case, training_case
+from cases import LIBRARY, Case, episodes_case, extraction_case, training_case
 from common import LIBRARY_WIDTHS, features_file, photo_folder
+
+_CHUNK = "jfsl.learners.runner._ACCELERATOR_BYTES"
+_BATCH = "jfsl.features.program._ACCELERATOR_BATCH"
 
 
 def rows(scratch, gpu):
-    """Yields a title, a target, a function that makes the case, and a setting to try."""
+    """Yields a title, a target, a function that makes the case, and constants to change."""
     widths = LIBRARY_WIDTHS if gpu else (48, 48)
     features = functools.cache(lambda: features_file(scratch / "features.npz", widths))
     bank = functools.cache(lambda: features_file(scratch / "bank.npz", [widths[0]] * 8))
@@ -36,30 +39,29 @@ def rows(scratch, gpu):
     def conv4():
         return training_case("protonet", "", "train_omniglot", small(), 500 if gpu else 10)
 
-    nine = "The nine networks, from JPEG files"
-    yield "Exact head, 40-way 1-shot", "3×, 12 s", episodes("library", 1, "head"), {}
-    yield nine, "2×, 1,500", networks(*LIBRARY), {}
-    yield "Exact head, 40-way 5-shot", "2×", episodes("library", 5, "head"), {}
+    def on_device(name):
+        return lambda: Case(name, "network", 2560 if gpu else 4, {"extractors": name}, "network")
+
+    yield "The nine networks, from JPEG files", "2×, 1,500", networks(*LIBRARY), {}
+    for shots, target in ((1, "3×, 12 s"), (5, "2×")):
+        yield f"Exact head, 40-way {shots}-shot", target, episodes("library", shots, "head"), {}
+    # torch.compile would take a quarter of an hour over all nine, so it gets one of each family.
+    for name in ("densenet121", "resnet50", "dinov2_small") if gpu else ["resnet18"]:
+        yield f"{name} on the device, against torch.compile", "2×", on_device(name), {}
     yield "A step of baseline, ResNet18 from JPEG files", "2×", resnet18, {}
+    yield "A step of protonet, Conv4", "2×", conv4, {}
     for shots in (5, 1):
-        yield (
-            f"Span head, 40-way {shots}-shot",
-            "2×, 1 s",
-            episodes("library_span", shots, "span"),
-            {},
-        )
+        span = episodes("library_span", shots, "span")
+        yield f"Span head, 40-way {shots}-shot", "2×, 1 s", span, {}
         for name in ("ridge", "sur"):
             yield f"{name}, 40-way {shots}-shot", "2×, 1 s", episodes(name, shots, name, bank), {}
-    yield "A step of protonet, Conv4", "2×", conv4, {}
-    yield "dinov2_small", "2×", networks("dinov2_small"), {}
+    yield "resnet18, from JPEG files", "2×", networks("resnet18"), {}
     for size in (2, 24):
-        title = f"Tuning: the exact head in chunks of {size} GB, not 8"
-        yield title, "", episodes("library", 1, ""), {"chunk": size * 2**30}
-    for size in (64, 128, 256):
-        title = f"Tuning: resnet50 and densenet121 in batches of {size}"
-        yield title, "", networks("resnet50", "densenet121"), {"batch": size if gpu else size // 32}
-    # torch.compile takes minutes over them, so this comes last.
-    yield f"{nine}, against torch.compile", "2×, 1,500", networks(*LIBRARY), {"compile": True}
+        title = f"Tuning: the exact head in chunks of {size} GB"
+        yield title, "", episodes("library", 1, ""), {_CHUNK: size * 2**30}
+    for size in (64, 256):
+        title, name = f"Tuning: batches of {size}", "densenet121" if gpu else "resnet18"
+        yield title, "", on_device(name), {_BATCH: size if gpu else size // 64}
 
 
 def machine():
@@ -80,42 +82,40 @@ def jax_device():
 def write_weights(case):
     from peers import extraction
 
-    extraction.write_random_weights(
-        os.environ["JFSL_WEIGHTS"], case.fields["extractors"].split(",")
-    )
+    if case.kind in ("extract", "network"):
+        names = case.fields["extractors"].split(",")
+        extraction.write_random_weights(os.environ["JFSL_WEIGHTS"], names)
 
 
-def theirs(case, setting):
+def theirs(case):
     import peers.cases
+    import peers.episodes
 
-    return peers.cases.measure(case, short=not setting.get("compile"))
+    peers.episodes.forget()
+    return peers.cases.measure(case, short=case.kind == "extract")
 
 
 def ours(case, setting):
-    """Times it, and says how its fast paths fared against float32."""
     import ours
 
+    return ours.measure(case, runs=0 if case.kind in ("extract", "network") else 1)
+
+
+def check(case, setting):
+    """Runs it for the first time, and says how its fast paths fared against float32."""
     from jfsl.evaluation.results import half_interval
-    from jfsl.features import program
-    from jfsl.learners import runner
     from jfsl.runtime import first_use
 
-    before = set(first_use.faults)
-    with contextlib.ExitStack() as stack:
-        if chunk := setting.get("chunk"):
-            stack.enter_context(mock.patch.object(runner, "_ACCELERATOR_BYTES", chunk))
-        if batch := setting.get("batch"):
-            stack.enter_context(mock.patch.object(program, "preferred_batch", lambda view: batch))
-        # A second run leaves out the libraries' own start, as the peer's warming up does.
-        quick = case.kind == "episodes" and case.fields["methods"] != "library"
-        result = ours.measure(case, runs=0 if case.kind == "extract" else 1 + quick)
-    new = {key[1]: fault for key, fault in first_use.faults.items() if key not in before}
-    checks = [f"{name} FAILS: it {fault}" for name, fault in new.items() if fault]
-    checks += [f"{len(new)} check(s) at first use pass"] * (bool(new) and not checks)
+    for name, value in setting.items():
+        mock.patch(name, value).start()
+    started, result = time.perf_counter(), ours(case, setting)
+    first_call = time.perf_counter() - started
+    checks = [f"{key[1]} FAILS: it {fault}" for key, fault in first_use.faults.items() if fault]
+    checks = checks or [f"{len(first_use.faults)} check(s) at first use pass"]
     if case.kind == "episodes" and not setting:
         with mock.patch.dict(os.environ, JFSL_PRECISION="float32"):
-            exact = ours.measure(case._replace(count=min(case.count, 40)), runs=1)
+            exact = ours(case._replace(count=min(case.count, 40)), setting)
         moved = np.subtract(result["accuracies"][:40], exact["accuracies"])
         mean, half = float(moved.mean()), half_interval(moved)
         checks.append(f"accuracy {mean:+.3f} ± {half:.3f}" + " FAILS" * (abs(mean) > 0.1 + half))
-    return result | {"check": "; ".join(checks) or "checked in an earlier row"}
+    return {"check": "; ".join(checks), "first_call": first_call}

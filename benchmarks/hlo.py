@@ -117,6 +117,9 @@ def _library_products(call, library):
     if "gemm" in library or "matmul" in library:
         axes = json.loads(call.attribute(r'"lhs_contracting_dimensions":(\[.*?\])'))
         return _product(call, _dot_operations(call, axes))
+    if "mosaic_gpu" in library and "squeeze" in call.attributes:
+        maps, kernel = call.operands[0].shape, call.operands[3].shape
+        return _product(call, 2 * maps[0] * math.prod(kernel))
     if "mosaic_gpu" in library:  # The exact head's kernel makes two products of one size.
         x, slopes = call.operands[:2]
         return _product(call, 4 * math.prod(x.shape) * slopes.shape[1])

@@ -1,11 +1,14 @@
 """Runs a case with jfsl. As a script it times cases through Python, in one process."""
 
+import dataclasses
+import functools
 import json
 import os
 import shutil
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -84,18 +87,38 @@ def _training_seconds(workdir, steps):
     return {"seconds": (times[2 * steps] - times[middle]) * steps / (2 * steps - middle)}
 
 
+@functools.lru_cache(1)
+def _networks(names):
+    from jfsl.features.network import load_networks
+
+    return load_networks(names)
+
+
 def _extraction_seconds(case):
     """With the networks loaded. It includes listing and hashing the files, and the cache."""
     from jfsl.data.sources import image_sources
     from jfsl.features.extraction import features_of
-    from jfsl.features.network import load_networks
 
     forget_features()
-    networks = load_networks(case.fields["extractors"])
+    networks = [dataclasses.replace(each) for each in _networks(case.fields["extractors"])]
     features_of(networks, [np.zeros((8, 8, 3), np.uint8)])
     started = time.perf_counter()
     features_of(networks, image_sources(case.fields["datasets"]))
     return {"seconds": time.perf_counter() - started}
+
+
+def _network_seconds(case):
+    """On pixels that are already on the device."""
+    import jax
+
+    program = _networks(case.fields["extractors"])[0].program
+    shape = program.batch_size, program.view.size, program.view.size, 3
+    pixels = jax.device_put(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    batches = range(case.count // len(pixels))
+    runs = timeit.repeat(
+        lambda: jax.block_until_ready([program(pixels) for _ in batches]), number=1, repeat=2
+    )
+    return {"seconds": min(runs)}
 
 
 def measure(case, runs):
@@ -106,7 +129,8 @@ def measure(case, runs):
             run, started = call(case, workdir), time.perf_counter()
             work = run()
             walls.append(time.perf_counter() - started)
-    return {"walls": walls, **(_extraction_seconds(case) if case.kind == "extract" else work or {})}
+    apart = {"extract": _extraction_seconds, "network": _network_seconds}.get(case.kind)
+    return {"walls": walls, **(apart(case) if apart else work or {})}
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from peers import episodes, extraction, training
 
-_MODULES = {"episodes": episodes, "extract": extraction, "train": training}
+_MODULES = {"episodes": episodes, "extract": extraction, "network": extraction, "train": training}
 
 
 def measure(case, short):

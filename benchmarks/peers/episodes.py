@@ -19,6 +19,10 @@ def measure(case, short):
     return _measure(method, fields["datasets"], *setting, 0 if method == "head" else case.count)
 
 
+def forget():
+    _measure.cache_clear()
+
+
 @functools.cache
 def _measure(method, file, ways, shots, count):
     blocks = dict(np.load(file))

@@ -60,14 +60,21 @@ def measure(case, short):
     """The short form leaves out torch.compile, which takes minutes for the DenseNets."""
     names = case.fields["extractors"].split(",")
     models, work = zip(*(_network(name, short) for name in names), strict=True)
-    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()]
-    images = torchvision.datasets.ImageFolder(case.fields["datasets"], transforms.Compose(steps))
 
     @torch.inference_mode()
     def embed(pixels):
         x = normalise(pixels, LAYOUT["dtype"])
         outputs = (getattr(output := model(x), "pooler_output", output) for model in models)
         return [output.to("cpu", non_blocking=True) for output in outputs]
+
+    if case.kind == "network":
+        size = 256 if GPU else 2
+        pixels = torch.randint(256, (size, 224, 224, 3), dtype=torch.uint8, device=DEVICE)
+        pixels, batches = pixels.permute(0, 3, 1, 2), range(case.count // size)
+        seconds = min(timed(lambda: [embed(pixels) for _ in batches])[0] for _ in range(2))
+        return {"seconds": seconds / case.count}
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()]
+    images = torchvision.datasets.ImageFolder(case.fields["datasets"], transforms.Compose(steps))
 
     def trial(batch, workers):
         loader = torch.utils.data.DataLoader(

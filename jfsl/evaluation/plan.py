@@ -16,11 +16,12 @@ from jfsl.data.variable import Variable
 from jfsl.errors import InputError, unknown
 from jfsl.learners.methods import Method, find_method
 from jfsl.models.runs import Run
+from jfsl.runtime import host
 from jfsl.runtime.hashing import digest
 
 MAX_EPISODES = 10_000_000
 SAMPLERS = ("fixed", "meta_dataset")
-_INDICES_PER_PAGE = 2**20
+_INDICES_PER_PAGE, _INDICES_PER_PART = 2**20, 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,9 @@ class Plan:
     @functools.cached_property
     def used(self) -> Int[np.ndarray, " example"]:
         used = np.zeros(self.dataset.sizes.sum(), bool)
-        for page in itertools.chain(*map(self._pages, self.sweep.settings)):
+        # A few episodes often use every example, so these pages are small.
+        pages = (self._pages(setting, _INDICES_PER_PART) for setting in self.sweep.settings)
+        for page in itertools.chain(*pages):
             used[page.support] = used[page.queries] = True
             if used.all():
                 break
@@ -114,12 +117,18 @@ class Plan:
         """Yields the setting's episodes in pages of bounded size, as indices into `examples`."""
         places = np.zeros(self.used[-1] + 1, np.int32)
         places[self.used] = np.arange(len(self.used))
-        for page in self._pages(setting):
+        for page in self._pages(setting, _INDICES_PER_PAGE):
             yield page._replace(support=places[page.support], queries=places[page.queries])
 
-    def _pages(self, setting: Setting) -> Iterator[Episodes]:
-        numbers, sizes = range(self.sweep.count), self.dataset.sizes
-        largest = setting.paddings[-1]
-        step = max(_INDICES_PER_PAGE // (largest.support + largest.queries), 1)
-        for start in numbers[::step]:
-            yield setting.sample(sizes, self.sweep.seed, numbers[start : start + step])
+    def _pages(self, setting: Setting, indices: int) -> Iterator[Episodes]:
+        """Threads share a page, since one would draw it slower than an accelerator solves it."""
+        each = setting.paddings[-1].support + setting.paddings[-1].queries
+
+        def split(numbers: range, size: int) -> list[range]:
+            step = max(size // each, 1)
+            return [numbers[start : start + step] for start in range(0, len(numbers), step)]
+
+        draw = functools.partial(setting.sample, self.dataset.sizes, self.sweep.seed)
+        for page in split(range(self.sweep.count), indices):
+            parts = host.in_threads(draw, split(page, _INDICES_PER_PART), host.cores())
+            yield Episodes._make(map(np.concatenate, zip(*parts, strict=True)))

@@ -25,6 +25,8 @@ Outputs = list[Float[np.ndarray, "image _dim"]]
 # How far features may be from float32's at first use. Real networks stay five times closer.
 _TOLERANCES = {"float16": 0.03, "bfloat16": 0.2}
 
+_ACCELERATOR_BATCH = 128
+
 
 class _Traced(NamedTuple):
     jaxpr: Any
@@ -157,7 +159,11 @@ class Program:
 def preferred_batch(view: View) -> int:
     """A CPU is fastest while a batch's maps stay in its cache, a GPU once launches cost little."""
     halvings = max(224 // view.size, 1).bit_length() - 1
-    return min(2 * 4**halvings, 64) if devices.on_cpu() else min(128 * 4**halvings, 1024)
+    return (
+        min(2 * 4**halvings, 64)
+        if devices.on_cpu()
+        else min(_ACCELERATOR_BATCH * 4**halvings, 1024)
+    )
 
 
 def _pixels(count: int, view: View) -> jax.ShapeDtypeStruct:

@@ -1,5 +1,6 @@
 """Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the devices."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -101,7 +102,7 @@ class Runner:
 
         while done < count:
             try:
-                with host.single_threaded_blas():
+                with host.single_threaded_blas() if devices.on_cpu() else contextlib.nullcontext():
                     for rows in host.in_threads(run, range(done, count, size * parts), workers):
                         done += len(rows)
                         yield rows

@@ -1,12 +1,15 @@
 """DenseNet (Huang et al. 2017), as torchvision builds it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jfsl.models.checkpoint import Checkpoint
 from jfsl.models.layers import BatchNorm, Features, Maps, conv, global_average, relu
+from jfsl.runtime import devices
 from jfsl.runtime.convolution import max_pool
 
 
@@ -18,6 +21,24 @@ class DenseLayer(nnx.Module):
 
     def __call__(self, x: Maps) -> Maps:
         return jnp.concatenate([x, self.grow(relu(self.squeeze(relu(self.norm(x)))))], axis=-1)
+
+
+def dense_block(layers: Sequence[DenseLayer], x: Maps) -> Maps:
+    """On a Hopper GPU, each layer adds its maps to one array, which a kernel reads in place."""
+    if devices.on_hopper() and x.dtype != jnp.float32:
+        from jfsl.runtime import hopper_dense  # Pallas is slow to import.
+
+        if hopper_dense.serves(x):
+            filled, growth = x.shape[3], len(layers[0].grow.kernel)
+            x = hopper_dense.padded(x, filled + growth * len(layers))
+            for layer in layers:
+                norm, conv = layer.norm, layer.squeeze
+                hidden = hopper_dense.squeeze(x, norm.scale, norm.shift, conv.kernel, conv.bias)
+                x = jax.lax.dynamic_update_slice_in_dim(x, layer.grow(hidden), filled, axis=3)
+                filled += growth
+            # Without the barrier, XLA copies the array for the last layer.
+            return jax.lax.optimization_barrier(x)[..., :filled]
+    return functools.reduce(lambda x, layer: layer(x), layers, x)
 
 
 class Transition(nnx.Module):
@@ -42,14 +63,16 @@ class DenseNet(nnx.Module):
     def __init__(self, weights: Checkpoint, depths: Sequence[int], growth: int) -> None:
         channels = 2 * growth
         self.stem = conv(weights, "features.conv0", 3, channels, 7, 2, norm="features.norm0")
-        self.layers = nnx.List[DenseLayer | Transition]()
+        self.blocks, self.transitions = nnx.List[nnx.List[DenseLayer]](), nnx.List[Transition]()
         for stage, depth in enumerate(depths, 1):
+            self.blocks.append(nnx.List())
             for index in range(1, depth + 1):
                 name = f"features.denseblock{stage}.denselayer{index}"
-                self.layers.append(DenseLayer(weights, name, channels, growth))
+                self.blocks[-1].append(DenseLayer(weights, name, channels, growth))
                 channels += growth
             if stage < len(depths):
-                self.layers.append(Transition(weights, f"features.transition{stage}", channels))
+                name = f"features.transition{stage}"
+                self.transitions.append(Transition(weights, name, channels))
                 channels //= 2
         self.norm = BatchNorm(weights, "features.norm5", channels)
 
@@ -59,8 +82,7 @@ class DenseNet(nnx.Module):
     def intermediates(self, x: Maps) -> Iterator[Maps]:
         """Each dense block's maps, after the BatchNorm that follows it."""
         x = max_pool(relu(self.stem(x)))
-        for layer in self.layers:
-            if isinstance(layer, Transition):
-                yield (x := layer.norm(x))
-            x = layer(x)
-        yield self.norm(x)
+        for block, transition in zip(self.blocks, self.transitions, strict=False):
+            yield (x := transition.norm(dense_block(block, x)))
+            x = transition(x)
+        yield self.norm(dense_block(self.blocks[-1], x))

@@ -18,6 +18,8 @@ import threadpoolctl
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Further threads only queue for the interpreter's lock: on 16 cores, 16 decode a sixth slower.
+_MOST_READERS = 8
 allocator_is_ours = False  # See `tune_process`.
 
 
@@ -52,7 +54,7 @@ def cores() -> int:
 
 def readers(remote: bool) -> int:
     """How many files to read at once. Requests to a bucket mostly wait."""
-    return max(cores(), 32) if remote else cores()
+    return max(cores(), 32) if remote else min(cores(), _MOST_READERS)
 
 
 def free_memory() -> int:

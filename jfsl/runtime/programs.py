@@ -5,6 +5,7 @@ import math
 import operator
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,14 @@ PAGE_ROWS, _PAGES_AHEAD = 64, 16
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
     "cpu": {"xla_cpu_prefer_vector_width": 512},
-    # Processes would share the tuning of kernels, and wait for ever for one that compiles another
-    # program or finds this one in its cache.
-    "gpu": {"xla_gpu_shard_autotuning": False},
+    "gpu": {
+        # Processes would share the tuning of kernels, and wait for ever for one that compiles
+        # another program or finds this one in its cache.
+        "xla_gpu_shard_autotuning": False,
+    },
 }
+
+_needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class TooLarge(MemoryError):
@@ -79,9 +84,11 @@ def check_fits(program: jax.stages.Compiled, room: int) -> None:
 
 def memory_needed(program: jax.stages.Compiled) -> int:
     """On each device, besides the arguments. Not every back end can tell."""
-    if not (sizes := program.memory_analysis()):
-        return 0
-    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    if program not in _needs:  # Asking takes longer than an accelerator runs most programs.
+        sizes = program.memory_analysis()
+        written = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
+        _needs[program] = written and written - sizes.alias_size_in_bytes
+    return _needs[program]
 
 
 class Compiler:
