@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import accuracies, clusters, make_folder, picture, pretrained, read_csv
+from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from test_training import arguments
 
@@ -16,8 +17,9 @@ from jfsl.features.network import load_networks
 from jfsl.learners import head
 from jfsl.learners.base import Mask
 from jfsl.learners.settings import HeadParams
+from jfsl.models import densenet, extractors
 from jfsl.models.layers import Conv
-from jfsl.runtime import devices, first_use, programs
+from jfsl.runtime import devices, first_use, hopper_dense, programs
 from jfsl.runtime.convolution import max_pool
 from jfsl.runtime.fused_adam import MixedAdam, TiledAdam, rounded_step
 from jfsl.runtime.hopper_adam import HopperAdam
@@ -248,4 +250,30 @@ def test_the_hopper_kernel_takes_the_plain_steps_without_races(adam, capsys):
         actual = jax.block_until_ready(run(adam))
     for ours, plain in zip(actual, run(MixedAdam("float16", "float16")), strict=True):
         assert np.linalg.norm(ours - plain) < 2e-3 * np.linalg.norm(plain)
+    assert "RACE" not in capsys.readouterr().out
+
+
+def test_the_dense_kernel_gives_the_plain_blocks_maps_without_races(monkeypatch, capsys):
+    if not hasattr(plgpu, "force_gpu_interpret_mode"):
+        pytest.skip("this version of JAX has no interpreter for it")
+    rng = np.random.default_rng(0)
+
+    class Random:
+        def take(self, name, *shape):
+            noise = rng.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5
+            return np.float32(1 + abs(noise) if "var" in name else noise)
+
+    # Neither layer's channels fill whole tiles, and they take more tiles than there are stages.
+    with devices.targeting(platform="gpu", precision="float16"):
+        layers = [densenet.DenseLayer(Random(), "", inputs, 16) for inputs in (272, 288)]
+    x = rng.standard_normal((2, 8, 8, 272), np.float32)
+    expected = densenet.dense_block(layers, x)
+    extractors._narrow_kernels(nnx.List(layers), "float16")
+    monkeypatch.setattr(devices, "on_hopper", lambda: True)
+    monkeypatch.setattr(hopper_dense, "_passes", lambda dtype: True)
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        traced = jax.jit(functools.partial(densenet.dense_block, layers)).trace(x.astype("f2"))
+        actual = np.asarray(traced.lower().compile()(x.astype("f2")))
+    assert "squeeze" in str(traced.jaxpr)
+    np.testing.assert_allclose(actual, expected, atol=0.02)
     assert "RACE" not in capsys.readouterr().out

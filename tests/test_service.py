@@ -11,7 +11,7 @@ import numpy as np
 import own
 import pytest
 from conftest import clusters, finish, make_folder, picture, start_python
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.utils.estimator_checks import check_estimator
 
 from jfsl import FewShotClassifier
@@ -84,6 +84,27 @@ def test_copies_of_a_photo_are_held_out_together():
     assert found.model.held_out.low < 0.25 < found.model.held_out.high
 
 
+def test_drawings_that_look_alike_do_not_lower_the_bar_for_strangers():
+    """Strokes correlate well with each other, within a class and between classes."""
+    rng, labels, drawings = np.random.default_rng(0), np.arange(25) // 5, []
+    strokes = rng.uniform(20, 76, (5, 4, 2))
+    for label in labels:
+        drawing = Image.new("L", (96, 96), 255)
+        points = strokes[label] + rng.normal(0, 4, (4, 2))
+        ImageDraw.Draw(drawing).line(points.ravel().tolist(), 0, 3)
+        drawings.append(np.asarray(drawing.resize((32, 32), Image.Resampling.BOX)).ravel() / 255)
+    points = rng.standard_normal((25, 64), np.float32)
+    likely, sure = related.related_groups(points, labels, np.float32(drawings))
+    assert len(set(likely)) < 20 < len(set(sure))
+
+
+@pytest.mark.parametrize("ways", [3, 7, 8])
+def test_a_perfect_score_lies_inside_its_interval(ways):
+    features, labels = clusters(ways, 3, (64,), signal=5)
+    held_out = FewShotClassifier().fit(features, labels).held_out_
+    assert held_out.low < held_out.accuracy == held_out.high == 1
+
+
 def test_given_groups_are_held_out_together():
     (subjects, labels), rng = clusters(4, 8, (300,), signal=0), np.random.default_rng(0)
     x = subjects["block0"].repeat(3, 0) + rng.normal(size=(96, 300))
@@ -123,7 +144,7 @@ def test_a_large_class_takes_no_square_of_memory():
     try:
         groups = related.related_groups(
             np.vstack([points, points[:5]]), np.zeros(12_005, int), None
-        )
+        ).likely
         assert tracemalloc.get_traced_memory()[1] < 12_000**2 * 4 / 3
     finally:
         tracemalloc.stop()

@@ -32,6 +32,7 @@ from jfsl.learners.trained import TRAINED
 from jfsl.models import runs
 from jfsl.runtime import devices
 from jfsl.training.augmentation import random_box
+from jfsl.training.batches import Batches
 from jfsl.training.course import split_classes
 from jfsl.training.step import Input, Stepper
 
@@ -190,6 +191,18 @@ def test_an_accelerators_choices_run_too(train, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "memory_budget", lambda: 2**30)
     train(train__backbone="conv4", train__size=17, methods="protonet,sur")
     assert all(float(row["accuracy"]) > 55 for row in read_csv(tmp_path / "run/results.csv"))
+
+
+@pytest.mark.parametrize("method", ["protonet", "baseline"])
+def test_several_steps_in_one_call_equal_single_steps(train, tmp_path, monkeypatch, method):
+    for count in (1, 4):
+        monkeypatch.setattr(Batches, "steps_per_call", lambda *_, count=count: count)
+        train(f"train_omniglot:{method}", tmp_path / str(count), train__steps=8)
+    (steps, single), (same_steps, several) = latest(tmp_path / "1"), latest(tmp_path / "4")
+    assert steps == same_steps == 8
+    # A bias before BatchNorm has no gradient, so Adam follows its rounding errors.
+    for name in (name for name in single if "kernel" in name):
+        np.testing.assert_allclose(several[name], single[name], atol=1e-4)
 
 
 @pytest.mark.large

@@ -130,8 +130,8 @@ def fit_features(
     state = solver.fit(support, indices, np.ones(len(indices), bool))
     shares = _shares(solver, state, blocks)
     points = likeness.points(blocks, shares)
-    found = related.related_groups(points, indices, thumbnails, given)
-    familiarity = likeness.Familiarity.of(points, indices, found)
+    found, sure = related.related_groups(points, indices, thumbnails, given)
+    familiarity = likeness.Familiarity.of(points, indices, sure)
     del points
     reviewed = review(solver, blocks, support, indices, found, enough)
     counts, held_out = np.bincount(indices), reviewed.held_out(indices, found) if reviewed else None

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.ndimage
@@ -22,6 +22,7 @@ _SIDE, _PATCH = 32, 16
 _SCALES, _SHIFT, _TILTS = (1, 0.9, 0.8, 0.7, 0.6), 0.05, range(-30, 31, 6)
 # Unrelated photos seldom correlate as well as the first of these, but drawings and digits do.
 _CORRELATIONS = (0.8, 0.88, 0.94, 0.98)
+_SAMPLE, _MARGIN = 64, 0.23
 _MOST_COPIES, _LEAST_DENSITY = 12, 0.3
 _VALUES_AT_ONCE = 2**23
 Thumbnails = Float[np.ndarray, "image pixel"]
@@ -44,9 +45,16 @@ def as_groups(groups: Any, count: int) -> list[Any]:
     return [None if is_missing(value) else value for value in values]
 
 
+class Groups(NamedTuple):
+    """Each image's group. Missing a copy flatters a figure, and a false one dulls the flags."""
+
+    likely: Int[np.ndarray, " image"]
+    sure: Int[np.ndarray, " image"]
+
+
 def related_groups(
     points: Points, labels: Labels, thumbnails: Thumbnails | None, given: Sequence[Any] = ()
-) -> Int[np.ndarray, " image"]:
+) -> Groups:
     """Numbers the groups: those given, joined by near-duplicates and copies within each class.
 
     Plain shapes can pass for crops of each other, so a group for every example overrules that test.
@@ -58,16 +66,17 @@ def related_groups(
     groups[: len(given)] = [i if g is None else first.setdefault(g, i) for i, g in enumerate(given)]
     norms = np.einsum("id,id->i", points, points)
     typical = 2 * (norms.mean() - np.sum(points.mean(0, dtype=np.float64) ** 2))
-    links = []
+    links, copies = [(np.arange(len(labels)), groups)], []
+    chance = 0 if thumbnails is None else _by_chance(thumbnails, labels)
     for own in (np.flatnonzero(labels == label) for label in np.unique(labels)):
         close = _Components(len(own))
         for start, linked in _close(points[own], NEAR_DUPLICATE * typical + 1e-6):
             close.add(start, linked)
         links.append((own, own[close.firsts]))
         if thumbnails is not None:
-            links.append((own, own[_copies(thumbnails[own])]))
-    ends, starts = np.hstack([*links, (np.arange(len(labels)), groups)])
-    return _connected(ends, starts, len(labels))
+            copies.append([(own, own[firsts]) for firsts in _copies(thumbnails[own], (0, chance))])
+    joined = (np.hstack([*links, *(each[kind] for each in copies)]) for kind in range(2))
+    return Groups._make(_connected(starts, ends, len(labels)) for starts, ends in joined)
 
 
 def _connected(starts: np.ndarray, ends: np.ndarray, count: int) -> Int[np.ndarray, " image"]:
@@ -89,12 +98,26 @@ class _Components:
         self.links[start : start + len(linked)] = linked.sum(1)
 
 
-def _copies(thumbnails: Thumbnails) -> Int[np.ndarray, " image"]:
-    """Copies all match each other. Chance matches form chains, which a stricter test breaks."""
-    levels = [_Components(len(thumbnails)) for _ in _CORRELATIONS]
+def _by_chance(thumbnails: Thumbnails, labels: Labels) -> float:
+    """A correlation that look-alikes seldom pass, judged by that between different classes."""
+    rows = np.argsort(labels, kind="stable")[:: -(-len(labels) // _SAMPLE)]
+    values = np.vstack([page for _, page in correlations(thumbnails[rows])])
+    between = np.maximum(values, values.T)[labels[rows, None] != labels[rows]]
+    return min(np.quantile(between, 0.9) + _MARGIN, _CORRELATIONS[-2]) if len(between) else 0
+
+
+def _copies(thumbnails: Thumbnails, floors: Sequence[float]) -> list[Int[np.ndarray, " image"]]:
+    """Each image's first copy, for each floor under the correlations that count."""
+    ladders = [[max(least, floor) for least in _CORRELATIONS] for floor in floors]
+    levels = {least: _Components(len(thumbnails)) for least in itertools.chain(*ladders)}
     for start, page in correlations(thumbnails):
-        for level, least in zip(levels, _CORRELATIONS, strict=True):
+        for least, level in levels.items():
             level.add(start, page > least)
+    return [_unchained([levels[least] for least in ladder]) for ladder in ladders]
+
+
+def _unchained(levels: list[_Components]) -> Int[np.ndarray, " image"]:
+    """Copies all match each other. Chance matches form chains, which a stricter test breaks."""
     firsts = levels.pop().firsts
     for level in reversed(levels):
         sizes, links = (

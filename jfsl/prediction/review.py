@@ -66,9 +66,9 @@ class Review(NamedTuple):
             return float(np.clip(1 / ways + skill * (1 - 1 / ways), 0, 1))
 
         best = raised(accuracy)
-        return HeldOut(
-            best, float(np.clip(centre - half, 0, best)), max(raised(centre + half), best)
-        )
+        low, high = float(np.clip(centre - half, 0, best)), max(raised(centre + half), best)
+        # Rounding errors would leave a perfect score just outside its own interval.
+        return HeldOut(*(round(value, 9) for value in (best, low, high)))
 
     @property
     def suspects(self) -> Int[np.ndarray, " suspect"]:
