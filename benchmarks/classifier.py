@@ -1,4 +1,4 @@
-"""The classifier's calibration and flags, and its accuracy per extractor, on stored features.
+"""The classifier's calibration, and its accuracy per extractor, on stored features.
 
 python benchmarks/classifier.py features/*.npz --plot docs/reliability.png
 """
@@ -24,29 +24,24 @@ DEFAULT = model.DEFAULT_EXTRACTORS
 
 
 def trials(arrays, extractors, ways, shots, count):
-    """Yields each episode's probabilities, labels, and flags of listed and unlisted classes."""
+    """Yields each episode's probabilities and labels."""
     labels = np.unique(arrays["labels"], return_inverse=True)[1]
     episodes = Setting(ways, shots).sample(np.bincount(labels), 0, range(count))
     for episode in map(episodes.take, range(count)):
-        strangers = np.flatnonzero(~np.isin(labels, labels[episode.support]))[::30]
         own = {name: arrays[name][episode.support] for name in extractors}
-        listed, unlisted = (
-            tuple(np.asarray(arrays[name][rows]) for name in extractors)
-            for rows in (episode.queries, strangers)
-        )
+        queries = tuple(np.asarray(arrays[name][episode.queries]) for name in extractors)
         fitted = model.fit_features(own, episode.support_labels, "ridge", enough=0).model
-        flags = fitted.unfamiliar(listed), fitted.unfamiliar(unlisted)
-        yield fitted.probabilities(listed), episode.query_labels, *flags
+        yield fitted.probabilities(queries), episode.query_labels
 
 
 def measure(*arguments):
-    chances, labels, listed, unlisted = map(np.concatenate, zip(*trials(*arguments), strict=True))
+    chances, labels = map(np.concatenate, zip(*trials(*arguments), strict=True))
     sure, right = chances.max(1), chances.argmax(1) == labels
     bins = np.minimum(sure * BINS, BINS - 1).astype(int)
     count, sure_sum, right_sum = (np.bincount(bins, w, BINS) for w in (None, sure, right))
     error, seen = np.abs(sure_sum - right_sum).sum() / len(sure), count >= 30
     curve = sure_sum[seen] / count[seen], right_sum[seen] / count[seen]
-    return right.mean(), error, listed.mean(), unlisted.mean(), curve
+    return right.mean(), error, curve
 
 
 @functools.cache
@@ -72,14 +67,11 @@ def main():
     figure, rows = Figure((7.5, 3.4), layout="constrained"), []
     panels = dict(zip((5, 20), figure.subplots(1, 2), strict=True))
     for name, (ways, shots) in itertools.product(data, ((5, 1), (5, 5), (20, 5))):
-        accuracy, error, *flagged, curve = measure(
-            data[name], DEFAULT, ways, shots, flags.classes // ways
-        )
-        shares = (f"{share:.1%}" for share in flagged)
-        rows.append((name, f"{ways}-way {shots}-shot", f"{accuracy:.1%}", f"{error:.3f}", *shares))
+        accuracy, error, curve = measure(data[name], DEFAULT, ways, shots, flags.classes // ways)
+        rows.append((name, f"{ways}-way {shots}-shot", f"{accuracy:.1%}", f"{error:.3f}"))
         if shots == 5:
             panels[ways].plot(*curve, "o-", ms=3, label=name)
-    print_table(("dataset", "setting", "accuracy", "ECE", "listed", "unlisted"), rows, 2)
+    print_table(("dataset", "setting", "accuracy", "ECE"), rows, 2)
     for ways, axes in panels.items():
         axes.plot((0, 1), (0, 1), "k:", lw=1)
         axes.set(title=f"{ways}-way 5-shot", xlabel="probability given", ylabel="share right")

@@ -59,9 +59,9 @@ def rows(scratch, gpu):
     for size in (2, 24):
         title = f"Tuning: the exact head in chunks of {size} GB"
         yield title, "", episodes("library", 1, ""), {_CHUNK: size * 2**30}
-    for size in (64, 256):
+    for size in (128, 512):
         title, name = f"Tuning: batches of {size}", "densenet121" if gpu else "resnet18"
-        yield title, "", on_device(name), {_BATCH: size if gpu else size // 64}
+        yield title, "", on_device(name), {_BATCH: size if gpu else size // 128}
 
 
 def machine():

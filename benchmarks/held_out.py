@@ -1,8 +1,8 @@
 """Whether `fit`'s held-out accuracy and its flags hold on new photos, with no groups given.
 
-    python benchmarks/held_out.py CIFAR100 FLOWERS OMNIGLOT TILES [--draws 20] [--skip 48]
+    python benchmarks/held_out.py CIFAR100 FLOWERS OMNIGLOT TILES [--draws 20] [--skip 64]
 
-Each is a folder of class folders. Settings were chosen on the 48 classes that it skips.
+Each is a folder of class folders. Settings were chosen on the 64 classes that it skips.
 """
 
 import argparse
@@ -118,7 +118,7 @@ def parse():
         parser.add_argument(name, type=Path)
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--classes", type=int, default=CLASSES)
-    parser.add_argument("--skip", type=int, default=3 * CLASSES)
+    parser.add_argument("--skip", type=int, default=4 * CLASSES)
     parser.add_argument("--extractors", default=model.DEFAULT_EXTRACTORS)
     return parser.parse_args()
 

@@ -25,7 +25,7 @@ Outputs = list[Float[np.ndarray, "image _dim"]]
 # How far features may be from float32's at first use. Real networks stay five times closer.
 _TOLERANCES = {"float16": 0.03, "bfloat16": 0.2}
 
-_ACCELERATOR_BATCH = 128
+_ACCELERATOR_BATCH = 256
 
 
 class _Traced(NamedTuple):

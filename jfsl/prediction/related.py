@@ -21,7 +21,8 @@ from jfsl.prediction.likeness import Labels, Points
 _SIDE, _PATCH = 32, 16
 _SCALES, _SHIFT, _TILTS = (1, 0.9, 0.8, 0.7, 0.6), 0.05, range(-30, 31, 6)
 # Unrelated photos seldom correlate as well as the first of these, but drawings and digits do.
-_CORRELATIONS = (0.8, 0.88, 0.94, 0.98)
+_CORRELATIONS = (0.76, 0.88, 0.94, 0.98)
+_ALWAYS_LIKELY = 0.8  # However alike the unrelated images are.
 _SAMPLE, _MARGIN = 64, 0.23
 _MOST_COPIES, _LEAST_DENSITY = 12, 0.3
 _VALUES_AT_ONCE = 2**23
@@ -68,13 +69,14 @@ def related_groups(
     typical = 2 * (norms.mean() - np.sum(points.mean(0, dtype=np.float64) ** 2))
     links, copies = [(np.arange(len(labels)), groups)], []
     chance = 0 if thumbnails is None else _by_chance(thumbnails, labels)
+    floors = min(chance, _ALWAYS_LIKELY), chance
     for own in (np.flatnonzero(labels == label) for label in np.unique(labels)):
         close = _Components(len(own))
         for start, linked in _close(points[own], NEAR_DUPLICATE * typical + 1e-6):
             close.add(start, linked)
         links.append((own, own[close.firsts]))
         if thumbnails is not None:
-            copies.append([(own, own[firsts]) for firsts in _copies(thumbnails[own], (0, chance))])
+            copies.append([(own, own[firsts]) for firsts in _copies(thumbnails[own], floors)])
     joined = (np.hstack([*links, *(each[kind] for each in copies)]) for kind in range(2))
     return Groups._make(_connected(starts, ends, len(labels)) for starts, ends in joined)
 

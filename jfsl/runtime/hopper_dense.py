@@ -126,5 +126,5 @@ def _block(*references: Any) -> None:
 
 
 def _per_column(vector: Any) -> Array:
-    values = plgpu.load(vector, (), layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    values = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
     return jax.lax.broadcast_in_dim(values, (ROWS, len(values)), (1,))
