@@ -118,11 +118,11 @@ def _refuse_mismatched_splits(root: Path, classes: Mapping[str, set[str]], level
     spellings = collections.defaultdict(set)
     for name in set().union(*classes.values()):
         spellings[_plain(name)].add(name)
-    pairs = [
+    pairs = sorted(
         " and ".join(sorted(own))
         for own in spellings.values()
         if len(own) > 1 and not any(own <= each for each in classes.values())
-    ]
+    )
     if pairs:
         raise InputError(f"The splits in {root} spell their classes differently: {some(pairs)}.")
     for split, own in classes.items():

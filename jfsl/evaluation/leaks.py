@@ -59,10 +59,10 @@ def _pictures(plan: Plan, inputs: Inputs) -> np.ndarray:
     for rows in np.array_split(np.arange(table.rows), -(-table.rows // _ROWS_PER_READ)):
         for row, features in zip(rows.tolist(), table.read(name, rows), strict=True):
             alike[hash(features.tobytes())].setdefault(keys[row], []).append(row)
-    for rows in (rows for files in alike.values() if len(files) > 1 for rows in files.values()):
-        source = plan.examples[rows[0]]
+    for same in (same for files in alike.values() if len(files) > 1 for same in files.values()):
+        source = plan.examples[same[0]]
         pixels = np.asarray(examples.decode(source, examples.load(source), None))
-        keys[rows] = int.from_bytes(digest(pixels)[:8])
+        keys[same] = int.from_bytes(digest(pixels)[:8])
     return keys
 
 

@@ -84,7 +84,7 @@ def solve(
     zeros = bands, jnp.zeros((dim, problem.targets.shape[1]))
     (bands, moments), _ = jax.lax.scan(add, zeros, (places, weights))
     ridge = _absolute(penalty, sum(map(jnp.trace, bands)) / problem.weights.sum())
-    factor = _banded_cholesky([band + ridge * jnp.eye(*band.shape) for band in bands])
+    factor = _banded_cholesky([band + ridge * jnp.eye(len(band), band.shape[1]) for band in bands])
     solution = _backward(factor, _forward(factor, moments))
 
     fitted = jax.lax.map(lambda rows: centred(rows) @ solution, places)

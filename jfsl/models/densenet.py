@@ -33,6 +33,7 @@ def dense_block(layers: Sequence[DenseLayer], x: Maps) -> Maps:
             x = hopper_dense.padded(x, filled + growth * len(layers))
             for layer in layers:
                 norm, conv = layer.norm, layer.squeeze
+                assert conv.bias is not None
                 hidden = hopper_dense.squeeze(x, norm.scale, norm.shift, conv.kernel, conv.bias)
                 x = jax.lax.dynamic_update_slice_in_dim(x, layer.grow(hidden), filled, axis=3)
                 filled += growth

@@ -157,7 +157,7 @@ def _encode(labels: np.ndarray) -> tuple[np.ndarray, Int[np.ndarray, " example"]
     try:
         classes, indices = np.unique(labels, return_inverse=True)
     except TypeError:
-        kinds = some({type(label).__name__ for label in labels})
+        kinds = some(sorted({type(label).__name__ for label in labels}))
         raise InputError(f"Labels must be of one type that can be sorted, not {kinds}.") from None
     fractions = classes.dtype.kind == "f" and (classes != np.round(classes)).any()
     if fractions and len(classes) > max(len(labels) / 2, 5):

@@ -129,7 +129,8 @@ def _block(adam: HopperAdam, *references: Any) -> None:
         slot = number % adam.stages
         plgpu.barrier_wait(tile_here.at[slot])
         product = _product(own_slopes, own_x.at[slot])
-        new = rounded_step(*(near[slot] for near in own_state), scale * product, factors)
+        weights, first, second = (near[slot] for near in own_state)
+        new = rounded_step(weights, first, second, scale * product, factors)
         for near, value in zip(own_state, new, strict=True):
             near[slot] = value
         plgpu.commit_smem()

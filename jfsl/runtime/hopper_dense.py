@@ -34,10 +34,10 @@ def padded(array: Any, channels: int = 0) -> Any:
 
 def squeeze(
     maps: Maps,
-    scale: Float[Array, " used"],
-    shift: Float[Array, " used"],
-    kernel: Float[Array, "out 1 1 used"],
-    bias: Float[Array, " out"],
+    scale: Float[np.ndarray, " used"],
+    shift: Float[np.ndarray, " used"],
+    kernel: Float[np.ndarray, "out 1 1 used"],
+    bias: Float[np.ndarray, " out"],
 ) -> Maps:
     """relu(relu(maps × scale + shift) @ kernel + bias), on the first channels of `padded` maps."""
     weights = *map(padded, (scale, shift, kernel[:, 0, 0])), bias.astype(np.float32)
@@ -126,5 +126,5 @@ def _block(*references: Any) -> None:
 
 
 def _per_column(vector: Any) -> Array:
-    values = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    values = plgpu.load(vector, (), layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
     return jax.lax.broadcast_in_dim(values, (ROWS, len(values)), (1,))

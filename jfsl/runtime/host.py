@@ -100,7 +100,10 @@ def prefetched(items: Iterable[Item], meanwhile: Callable[[], Any] | None = None
     `meanwhile` is the caller's work until the first is ready.
     """
     iterator, pool = iter(items), ThreadPoolExecutor(1)
-    take = functools.partial(pool.submit, lambda: [*itertools.islice(iterator, 1)])
+
+    def take() -> Future[list[Item]]:
+        return pool.submit(lambda: [*itertools.islice(iterator, 1)])
+
     try:
         pending = collections.deque(take() for _ in range(3))
         if meanwhile:

@@ -86,11 +86,11 @@ def check_fits(program: jax.stages.Compiled, room: int) -> None:
 
 def memory_needed(program: jax.stages.Compiled) -> int:
     """On each device, besides the arguments. Not every back end can tell."""
-    if program not in _needs:  # Asking takes longer than an accelerator runs most programs.
-        sizes = program.memory_analysis()
-        written = sizes.temp_size_in_bytes + sizes.output_size_in_bytes if sizes else 0
-        _needs[program] = written and written - sizes.alias_size_in_bytes
-    return _needs[program]
+    # Asking takes longer than an accelerator runs most programs.
+    if program not in _needs and (sizes := program.memory_analysis()):
+        written = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+        _needs[program] = written - sizes.alias_size_in_bytes
+    return _needs.get(program, 0)
 
 
 class Compiler:
