@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from common import photo_folder, python
 
-BATCH = 128
+BATCH = 256
 
 
 def ours(folder, precision="float16"):
