@@ -56,12 +56,16 @@ def rows(scratch, gpu):
         for name in ("ridge", "sur"):
             yield f"{name}, 40-way {shots}-shot", "2×, 1 s", episodes(name, shots, name, bank), {}
     yield "resnet18, from JPEG files", "2×", networks("resnet18"), {}
-    for size in (2, 24):
-        title = f"Tuning: the exact head in chunks of {size} GB"
-        yield title, "", episodes("library", 1, ""), {_CHUNK: size * 2**30}
-    for size in (128, 512):
-        title, name = f"Tuning: batches of {size}", "densenet121" if gpu else "resnet18"
-        yield title, "", on_device(name), {_BATCH: size if gpu else size // 128}
+    dense, kernel = on_device("densenet121" if gpu else "resnet18"), "jfsl.runtime.hopper_dense"
+    trials = {
+        "DenseNet's kernel in bands of 128": (dense, {f"{kernel}.ROWS": 128}),
+        "DenseNet's kernel direct": (dense, {f"{kernel}.DIRECT": True}),
+        "training in calls of 32 MB": (resnet18, {"jfsl.training.batches._BYTES_PER_CALL": 2**25}),
+        "DenseNet in batches of 512": (dense, {_BATCH: 512 if gpu else 4}),
+        "the exact head in chunks of 24 GB": (episodes("library", 1, ""), {_CHUNK: 24 * 2**30}),
+    }
+    for title, trial in trials.items():
+        yield f"Tuning: {title}", "", *trial
 
 
 def machine():

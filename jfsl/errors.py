@@ -4,9 +4,6 @@ import difflib
 import errno
 import sys
 from collections.abc import Callable, Iterable
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
 class InputError(ValueError):
@@ -28,7 +25,7 @@ def some(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def all_of(attempts: Iterable[Callable[[], Result]]) -> list[Result]:
+def all_of[Result](attempts: Iterable[Callable[[], Result]]) -> list[Result]:
     """Makes every attempt, so that one message can list all that is wrong."""
     results, problems = [], []
     for attempt in attempts:

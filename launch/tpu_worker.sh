@@ -6,7 +6,7 @@ set -uo pipefail
 sweep() {
   # The images' own Python may be too old.
   pip install --quiet --user uv &&
-    python3 -m uv run --no-project --python 3.12 --with "$(ls jfsl-*.whl)[tpu,gcs]" \
+    python3 -m uv run --no-project --python 3.14 --with "$(ls jfsl-*.whl)[tpu,gcs]" \
       python -m jfsl.main "$@" --distributed
   echo $? >sweep/status
 }

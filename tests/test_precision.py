@@ -230,8 +230,6 @@ def test_a_classifier_opens_under_another_precision(photos, tmp_path, monkeypatc
 @pytest.mark.parametrize("adam", [HopperAdam(2, 3), HopperAdam(1, 2)])
 def test_the_hopper_kernel_takes_the_plain_steps_without_races(adam, capsys):
     """Pallas's interpreter follows its copies and barriers on a CPU."""
-    if not hasattr(plgpu, "force_gpu_interpret_mode"):
-        pytest.skip("this version of JAX has no interpreter for it")
     rng = np.random.default_rng(0)
     shapes = (2, 5, 500), (2, 500, 128), (2, 5, 128)
     episodes = [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -254,8 +252,6 @@ def test_the_hopper_kernel_takes_the_plain_steps_without_races(adam, capsys):
 
 
 def test_the_dense_kernel_gives_the_plain_blocks_maps_without_races(monkeypatch, capsys):
-    if not hasattr(plgpu, "force_gpu_interpret_mode"):
-        pytest.skip("this version of JAX has no interpreter for it")
     rng = np.random.default_rng(0)
 
     class Random:

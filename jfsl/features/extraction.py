@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array
@@ -27,7 +27,6 @@ from jfsl.runtime import cluster, devices, host
 
 _IMAGES_PER_TASK = 8
 _AT_ONCE = 4  # Stores that are read or saved at a time.
-Item = TypeVar("Item")
 Pictures = dict[View, np.ndarray]
 
 
@@ -167,7 +166,7 @@ def _decoded(
     return itertools.chain.from_iterable(host.in_threads(decode, tasks, readers))
 
 
-def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def _batches[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 

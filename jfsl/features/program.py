@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,6 @@ from jfsl.models.bundles import Bundle, Loaded
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.hashing import digest
 
-Result = TypeVar("Result")
 Rows = tuple[int, ...]
 Send = Callable[[Rows, int], Array]  # Puts some rows' pixels on the devices, padded to a size.
 Outputs = list[Float[np.ndarray, "image _dim"]]
@@ -120,7 +119,7 @@ class Program:
         )
         return [np.vstack(output)[: len(rows)] for output in zip(*done, strict=True)]
 
-    def _retreating(self, attempt: Callable[[], Result]) -> Result:
+    def _retreating[Result](self, attempt: Callable[[], Result]) -> Result:
         while True:
             batch = self._batch
             try:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     "FloatStorage": np.float32,
     "DoubleStorage": np.float64,
     "HalfStorage": np.float16,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from jfsl.models.choices import beyond_ilsvrc, layer_range
 from jfsl.report import chowdhury, dvornik
 from jfsl.report.quoted import MARKS
 
-Key = TypeVar("Key", bound=Hashable)
 _ALL_PAIRS_UP_TO = 6
 STUDY_TITLES = {
     "head_settings": "The best settings of the head",
@@ -29,7 +28,9 @@ class Table(NamedTuple):
     shades: Sequence[Sequence[float | None]] = ()  # From 0 to 1, per row and column of figures.
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+def grouped[Key: Hashable](
+    results: Iterable[Result], key: Callable[[Result], Key]
+) -> dict[Key, list[Result]]:
     groups: dict[Key, list[Result]] = {}
     for result in results:
         groups.setdefault(key(result), []).append(result)

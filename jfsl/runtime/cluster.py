@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -16,7 +16,6 @@ from jax._src.distributed import global_state
 
 from jfsl.errors import InputError
 
-Item = TypeVar("Item")
 HEARTBEAT_SECONDS = 20
 _rounds = itertools.count()
 _joined = False  # A cluster that the caller started is the caller's own.
@@ -85,7 +84,7 @@ def size() -> int:
     return global_state.num_processes if _joined else 1
 
 
-def share(items: Sequence[Item]) -> Sequence[Item]:
+def share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """This process's part of work that all of them list alike."""
     return items[index() :: size()]
 

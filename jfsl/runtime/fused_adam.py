@@ -81,7 +81,7 @@ def rounded_step(
     gradient = through_data + factors.decay * exact
     first = _B1 * first.astype(jnp.float32) + (1 - _B1) * gradient
     second = _B2 * second.astype(jnp.float32) + (1 - _B2) * gradient * gradient
-    # In jax 0.10, Pallas has no square root.
+    # On a GPU, the inverse root is one instruction.
     exact -= factors.change(first, second, lambda x: x * jax.lax.rsqrt(x + 1e-30))
     # Rounding to the nearest would undo the second moment's decay of 0.001. Stochastic rounding
     # keeps it on average, and the bits that the first moment is about to lose serve as its noise.

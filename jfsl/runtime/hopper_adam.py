@@ -14,9 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jfsl.runtime.fused_adam import Factors, Layer, Outputs, Scaled, Support, Weights, rounded_step
+from jfsl.runtime.mosaic import TILE, swizzled
 
 _MAX_SUPPORT = 256  # The widest result of one tensor-core instruction.
-_TILE = 64
 
 
 class HopperAdam(NamedTuple):
@@ -24,17 +24,17 @@ class HopperAdam(NamedTuple):
     stages: int = 3  # Tiles in shared memory at a time.
 
     def serves(self, images: int, hidden: int) -> bool:
-        return images <= _MAX_SUPPORT and hidden % _TILE == 0
+        return images <= _MAX_SUPPORT and hidden % TILE == 0
 
     def inputs(self, support: Support) -> tuple[Scaled, int]:
         """Padded with zeros to whole tiles, and the number of real rows."""
-        padding = (0, -len(support) % _TILE), (0, -support.shape[1] % (self.parts * _TILE))
+        padding = (0, -len(support) % TILE), (0, -support.shape[1] % (self.parts * TILE))
         return Scaled.of(jnp.pad(support, padding), "float16"), len(support)
 
     def start(self, inputs: tuple[Scaled, int], w1: Weights) -> Layer:
         x, images = inputs
         weights = jnp.pad(w1, ((0, x.matrix.shape[1] - len(w1)), (0, 0))).astype(jnp.float16)
-        tiles = weights.reshape(len(weights) // _TILE, _TILE, -1, _TILE).transpose(2, 0, 3, 1)
+        tiles = weights.reshape(len(weights) // TILE, TILE, -1, TILE).transpose(2, 0, 3, 1)
         rest, (outputs, norm) = jnp.zeros(tiles.shape, jnp.bfloat16), x.forward(weights)
         return Layer(tiles, rest, rest, outputs[:images], norm)
 
@@ -42,14 +42,14 @@ class HopperAdam(NamedTuple):
         self, inputs: tuple[Scaled, int], layer: Layer, slope: Outputs, factors: Factors
     ) -> Layer:
         (x, images), slopes = inputs, Scaled.of(slope, "float16")
-        transposed = jnp.pad(slopes.matrix, ((0, -images % _TILE), (0, 0))).T
+        transposed = jnp.pad(slopes.matrix, ((0, -images % TILE), (0, 0))).T
         scalars = jnp.stack([x.peak * slopes.peak, *factors])
         *state, outputs, squares = _one_episode(self)(x.matrix, transposed, scalars, *layer[:3])
         return Layer._make([*state, x.peak * outputs.sum(0).T[:images], jnp.sqrt(squares.sum())])
 
     def weights(self, layer: Layer) -> Weights:
         tiles = layer.weights.transpose(1, 3, 0, 2)
-        return tiles.reshape(len(tiles) * _TILE, -1).astype(jnp.float32)
+        return tiles.reshape(len(tiles) * TILE, -1).astype(jnp.float32)
 
 
 def _one_episode(adam: HopperAdam) -> Any:
@@ -76,22 +76,19 @@ def _launch(
     *state: Float[Array, "episode band tile 64 64"],
 ) -> list[Array]:
     episodes, hidden, support = slopes.shape
-    references = [jax.new_ref(array.reshape(-1, _TILE)) for array in state]
+    references = [jax.new_ref(array.reshape(-1, TILE)) for array in state]
     shapes = (episodes, adam.parts, hidden, support), (episodes, adam.parts, hidden)
-    grid = {"band": hidden // _TILE, "part": adam.parts, "episode": episodes}
-    swizzled = functools.partial(
-        plgpu.SMEM, transforms=(plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(128))
-    )
+    grid = {"band": hidden // TILE, "part": adam.parts, "episode": episodes}
 
     def body(*arrays: Any) -> None:
         block = functools.partial(_block, adam, *arrays[:3], arrays[3:6], *arrays[6:])
         pl.run_scoped(
             lambda *shared: pl.run_scoped(
-                functools.partial(block, *shared), plgpu.ACC((_TILE, support), jnp.float32)
+                functools.partial(block, *shared), plgpu.ACC((TILE, support), jnp.float32)
             ),
-            swizzled((_TILE, support), jnp.float16),
-            swizzled((adam.stages, support, _TILE), jnp.float16),
-            [swizzled((adam.stages, _TILE, _TILE), array.dtype) for array in state],
+            swizzled((TILE, support), jnp.float16),
+            swizzled((adam.stages, support, TILE), jnp.float16),
+            [swizzled((adam.stages, TILE, TILE), array.dtype) for array in state],
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=4, num_barriers=adam.stages),
         )
@@ -113,14 +110,14 @@ def _block(adam: HopperAdam, *references: Any) -> None:
     x, slopes, scalars, state, outputs, squares, *shared = references
     own_slopes, own_x, own_state, slopes_here, tile_here, own_outputs = shared
     episode, part, band = map(jax.lax.axis_index, ("episode", "part", "band"))
-    tiles, units = x.shape[2] // _TILE, pl.ds(band * _TILE, _TILE)
+    tiles, units = x.shape[2] // TILE, pl.ds(band * TILE, TILE)
     count, first_row = tiles // adam.parts, (episode * jax.lax.axis_size("band") + band) * tiles
 
     def rows(number: Any) -> Any:
-        return pl.ds((first_row + part * count + number) * _TILE, _TILE)
+        return pl.ds((first_row + part * count + number) * TILE, TILE)
 
     def fetch(number: Any) -> None:
-        slot, features = number % adam.stages, pl.ds((part * count + number) * _TILE, _TILE)
+        slot, features = number % adam.stages, pl.ds((part * count + number) * TILE, TILE)
         plgpu.copy_gmem_to_smem(x.at[episode, :, features], own_x.at[slot], tile_here.at[slot])
         for far, near in zip(state, own_state, strict=True):
             plgpu.copy_gmem_to_smem(far.at[rows(number)], near.at[slot], tile_here.at[slot])
@@ -148,7 +145,7 @@ def _block(adam: HopperAdam, *references: Any) -> None:
         fetch(number)
     scale, factors = scalars[episode, 0], Factors(*(scalars[episode, i] for i in (1, 2, 3)))
     plgpu.barrier_wait(slopes_here)
-    zeros = plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    zeros = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
     squares[episode, part, units] = jax.lax.fori_loop(0, count, step, zeros)
     outputs[episode, part, units] = own_outputs[...]
     plgpu.wait_smem_to_gmem(0)
@@ -159,4 +156,4 @@ def _product(left: Any, right: Any) -> Array:
         plgpu.wgmma(result, left, right)
         return result[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((_TILE, _TILE), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))

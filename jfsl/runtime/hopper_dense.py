@@ -16,8 +16,8 @@ from jaxtyping import Array, Float
 
 from jfsl.runtime import first_use
 from jfsl.runtime.convolution import Maps
+from jfsl.runtime.mosaic import TILE, swizzled
 
-CHANNELS = 64  # In a tile.
 ROWS, STAGES, DIRECT = 64, 3, False
 
 
@@ -28,7 +28,7 @@ def serves(maps: Maps) -> bool:
 def padded(array: Any, channels: int = 0) -> Any:
     """With zeros up to whole tiles. Weights that are NumPy's are padded before the program runs."""
     channels = channels or array.shape[-1]
-    extra = channels - array.shape[-1] + -channels % CHANNELS
+    extra = channels - array.shape[-1] + -channels % TILE
     return array.__array_namespace__().pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)])
 
 
@@ -59,12 +59,7 @@ def _passes(dtype: np.dtype) -> bool:
 
 @jax.jit  # The layers of one shape are traced once.
 def _launch(maps: Array, scale: Array, shift: Array, kernel: Array, bias: Array) -> Array:
-    swizzled = functools.partial(
-        plgpu.SMEM,
-        dtype=maps.dtype,
-        transforms=(plgpu.TilingTransform((8, CHANNELS)), plgpu.SwizzleTransform(128)),
-    )
-    stages = min(STAGES, len(scale) // CHANNELS)
+    stages = min(STAGES, len(scale) // TILE)
 
     def body(*arrays: Any) -> None:
         pl.run_scoped(
@@ -72,9 +67,9 @@ def _launch(maps: Array, scale: Array, shift: Array, kernel: Array, bias: Array)
                 functools.partial(_block, *arrays, *shared),
                 plgpu.ACC((ROWS, len(kernel)), jnp.float32),
             ),
-            swizzled((stages, ROWS, CHANNELS)),
-            swizzled((stages, len(kernel), CHANNELS)),
-            swizzled((ROWS, len(kernel))),
+            swizzled((stages, ROWS, TILE), maps.dtype),
+            swizzled((stages, len(kernel), TILE), maps.dtype),
+            swizzled((ROWS, len(kernel)), maps.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         )
 
@@ -91,10 +86,10 @@ def _block(*references: Any) -> None:
     """One band of pixels, a tile of channels at a time."""
     maps, scale, shift, kernel, bias, out, own_maps, own_kernel, own_out, here, total = references
     rows = pl.ds(jax.lax.axis_index("band") * ROWS, ROWS)
-    count, stages = scale.shape[0] // CHANNELS, own_maps.shape[0]
+    count, stages = scale.shape[0] // TILE, own_maps.shape[0]
 
     def channels(number: Any) -> Any:
-        return pl.ds(number * CHANNELS, CHANNELS)
+        return pl.ds(number * TILE, TILE)
 
     def fetch(number: Any) -> None:
         slot = number % stages
@@ -126,5 +121,5 @@ def _block(*references: Any) -> None:
 
 
 def _per_column(vector: Any) -> Array:
-    values = plgpu.load(vector, (), layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    values = plgpu.load(vector, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
     return jax.lax.broadcast_in_dim(values, (ROWS, len(values)), (1,))

@@ -11,13 +11,11 @@ import platform
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import threadpoolctl
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 # Further threads only queue for the interpreter's lock: on 16 cores, 16 decode a sixth slower.
 _MOST_READERS = 8
 allocator_is_ours = False  # See `tune_process`.
@@ -77,7 +75,7 @@ def control_group_limits(root: Path = Path("/")) -> list[int]:
     return [int(limit) for limit in limits if limit != "max"]
 
 
-def in_threads(
+def in_threads[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
     """Maps in order, starting only a few items ahead, so that memory stays level."""
@@ -94,7 +92,9 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def prefetched(items: Iterable[Item], meanwhile: Callable[[], Any] | None = None) -> Iterator[Item]:
+def prefetched[Item](
+    items: Iterable[Item], meanwhile: Callable[[], Any] | None = None
+) -> Iterator[Item]:
     """Has another thread produce the next few items, while the caller works on this one.
 
     `meanwhile` is the caller's work until the first is ready.

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import grain
 import jax
@@ -17,7 +17,6 @@ from jfsl.runtime import cluster, devices, host
 from jfsl.training.augmentation import random_box
 from jfsl.training.course import Course
 
-Sent = TypeVar("Sent")
 _STEPS_PER_CALL, _BYTES_PER_CALL = 25, 4 * 2**20
 
 
@@ -83,7 +82,9 @@ class Batches:
             pixels[turns == turn] = np.rot90(pixels[turns == turn], turn, (1, 2))
         return HostBatch(pixels, labels)
 
-    def steps(self, first: int, count: int, send: Callable[[HostBatch], Sent]) -> Iterator[Sent]:
+    def steps[Sent](
+        self, first: int, count: int, send: Callable[[HostBatch], Sent]
+    ) -> Iterator[Sent]:
         """Prepares and sends `count` steps at a time, in threads ahead of the device."""
         threads = 1 if self._pixels and self._pixels.in_memory else host.cores()
         starts = range(first, self._course.steps, count)

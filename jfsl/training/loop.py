@@ -47,7 +47,7 @@ def train(course: Course) -> None:
         with _logs(course, int(state.step)) as (writer, bar):
             for state in _stretches(course, stepper, saved["state"], writer, bar):  # type: ignore[arg-type]
                 step, weights = int(state.step), stepper.weights(state)
-                if not all(np.isfinite(array).all() for array in weights.values()):
+                if not all(np.isfinite(np.asarray(each)).all() for each in weights.values()):
                     raise _diverged(course, step)
                 accuracy = validation.accuracy(weights)
                 writer.add_scalar("validation/accuracy", accuracy, step)
