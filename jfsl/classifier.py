@@ -120,7 +120,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def _checked(self, X: Any, reset: bool) -> Any:
         """One table gets scikit-learn's own checks."""
-        if isinstance(X, Mapping):
+        if isinstance(X, Mapping) and not scipy.sparse.issparse(X):  # Some are dictionaries too.
             return X
         try:
             return Block.of(validate_data(self, X, reset=reset), getattr(X, "spec", None))
