@@ -124,3 +124,16 @@ def test_editing_the_learner_on_products_recomputes_its_records(tmp_path):
         for each in (twin, upside_down)
     )
     assert second.accuracy < 20 < first.accuracy
+
+
+def test_a_large_array_that_a_learner_closes_over_is_part_of_its_key(tmp_path):
+    features, labels = clusters(widths=(600,), signal=1)
+
+    def accuracy(scales):
+        def fit(params, key, support, labels, mask):
+            return jax.nn.one_hot(labels, mask.ways).T @ support * scales
+
+        learner = jfsl.Learner(fit, lambda params, sums, queries: queries @ sums.T)
+        return jfsl.evaluate(features, labels, learner, episodes=20, workdir=tmp_path).accuracy
+
+    assert accuracy(np.ones(600, np.float32)) > 90 > 10 > accuracy(-np.ones(600, np.float32))

@@ -14,7 +14,8 @@ def digest(*parts: Any) -> bytes:
         if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
             part = jax.random.key_data(part)
         if isinstance(part, jax.stages.Lowered):
-            result.update(part.as_text().encode())
+            # From jax 0.12, a large constant is a hidden argument, and not in the text.
+            result.update(digest(part.as_text().encode(), *part._lowering.const_args))
         elif isinstance(part, bytes):
             result.update(part)
         elif isinstance(part, np.ndarray | jax.Array):
