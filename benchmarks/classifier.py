@@ -13,9 +13,9 @@ import numpy as np
 from common import load_features
 from matplotlib.figure import Figure
 
-from jfsl.data.episodes import Setting
+from jfsl.classifier import model
+from jfsl.data.samplers.episodes import Setting
 from jfsl.features.network import load_networks
-from jfsl.prediction import model
 from jfsl.report.terminal import print_table
 from jfsl.runtime import host
 

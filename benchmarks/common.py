@@ -60,8 +60,8 @@ def features_file(path, widths, classes=100, per_class=30):
 
 def load_features(path):
     """The blocks that features.py stored, with their specs, and their labels."""
+    from jfsl.data.readers.stored import read_blocks
     from jfsl.data.sources import open_path
-    from jfsl.data.stored import read_blocks
 
     dataset = open_path(path)
     return {"labels": dataset.labels, **read_blocks(dataset)}

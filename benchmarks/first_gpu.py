@@ -29,7 +29,7 @@ WHEELS = ROOT / ".wheels"
 # What a usual GPU image lacks, beside Python 3.12, JAX, Flax, PyTorch and the scientific stack.
 TRAVELLING = (
     *("array-record", "grain", "ml-collections", "pathlib-abc", "platformdirs"),
-    *("portpicker", "tensorboardx", "universal-pathlib"),
+    *("portpicker", "tabulate", "tensorboardx", "universal-pathlib"),
     "pillow-heif==1.1.1",  # The newest also needs the newest Pillow.
 )
 over = threading.Event()  # From then on, no row starts or is saved.

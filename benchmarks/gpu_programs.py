@@ -11,19 +11,20 @@ import numpy as np
 from common import LIBRARY_WIDTHS
 from flax import nnx
 
-from jfsl.config import load_config
+from jfsl.config import load_config, parse
 from jfsl.data.dataset import Dataset
-from jfsl.data.episodes import Setting
+from jfsl.data.samplers.episodes import Setting
+from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
+from jfsl.evaluation.runner import Runner
+from jfsl.evaluation.table import FeatureTable
 from jfsl.features.program import preferred_batch
-from jfsl.learners.methods import METHODS
-from jfsl.learners.runner import Runner
-from jfsl.learners.supply import Supply, Table, direct_cost, grams_pay
-from jfsl.learners.trained import TRAINABLE, TRAINED
+from jfsl.learners.registry import LEARNERS, TRAINABLE, TRAINED
 from jfsl.learners.trained.base import frozen
 from jfsl.models import runs
 from jfsl.models.extractors import HALF, LIBRARY, PRETRAINED, Extractor
+from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.runtime import devices, programs
-from jfsl.training.course import Course, Domain
+from jfsl.training.plan import Domain, Training
 from jfsl.training.step import Input, Stepper
 
 EPISODES, ROWS = 600, 12_000  # FC100's test classes have so many images.
@@ -51,7 +52,7 @@ class Work(NamedTuple):
 
 
 def everything(all_extractors):
-    for name, method in METHODS.items():
+    for name, method in LEARNERS.items():
         if method.ensemble:  # These share the program of `single`.
             continue
         widths = _BANK_WIDTHS if name == "sur" else LIBRARY_WIDTHS
@@ -68,23 +69,23 @@ def everything(all_extractors):
     for name in ("conv4", "resnet12", "sur_resnet18"):
         yield Work(name, "84 pixels", "image", functools.partial(_backbone, name))
     for name in TRAINABLE:
-        course = _course(name)
-        images = f"{_images(course):,} images of {course.recipe.size} pixels"
-        yield Work(name, f"training, {images}", "step", functools.partial(_step, course))
+        training = _training(name)
+        images = f"{_images(training):,} images of {training.recipe.size} pixels"
+        yield Work(name, f"training, {images}", "step", functools.partial(_step, training))
     for name in TRAINED:
-        build = functools.partial(_trained, _course(name))
+        build = functools.partial(_trained, _training(name))
         yield Work(name, "testing, 40-way 5-shot", "episode", build, 0.5)
 
 
 def _learner(learner, widths, setting, compile, dtype=np.float32):
     """By the route that a sweep takes: a chunk is gathered, and then solved."""
-    (padding,), table = setting.paddings, Table(ROWS, widths, None)
+    (padding,), table = setting.paddings, FeatureTable(ROWS, widths, None)
     cost = direct_cost(EPISODES, padding.support, padding.queries)
     if learner.on_products and grams_pay(learner.on_products, table, cost):
         learner = learner.on_products
-    supply, episodes = Supply(learner, table, cost, None), functools.partial(_episodes, setting)
+    loader, episodes = Loader(learner, table, cost, None), functools.partial(_episodes, setting)
     runner, budget = Runner(learner, widths, setting.ways, episodes(1)), devices.memory_budget()
-    size, workers = runner.layout(supply, EPISODES, budget)
+    size, workers = runner.layout(loader, EPISODES, budget)
     if grams_pay(learner, table, cost):
         held = [(ROWS, ROWS)] * (1 if learner.input == "products" else len(widths))
     else:
@@ -93,12 +94,12 @@ def _learner(learner, widths, setting, compile, dtype=np.float32):
     while True:
         chunk = episodes(size)
         rows = chunk.support, chunk.queries
-        if not supply.resident:
+        if not loader.resident:
             rows = [
                 tuple(jax.ShapeDtypeStruct((*r.shape, w), dtype) for w in widths.values())
                 for r in rows
             ]
-        gather = compile(supply.gather, *[held] * supply.resident, *rows)
+        gather = compile(loader.gather, *[held] * loader.resident, *rows)
         solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk)
         try:
             if size > 1:
@@ -112,7 +113,7 @@ def _episodes(setting, count):
     return setting.sample(np.full(100, ROWS // 100), 0, range(count))
 
 
-class _Zeros:
+class _Zeros(Checkpoint):
     def take(self, name, *shape):
         return np.zeros(shape, np.float32)
 
@@ -121,7 +122,7 @@ class _Zeros:
 
 
 def _pretrained(name, compile):
-    return _extractor(PRETRAINED[name].load(name, _Zeros()), compile)
+    return _extractor(PRETRAINED[name].load(name, _Zeros({}, "")), compile)
 
 
 def _backbone(name, compile):
@@ -140,7 +141,7 @@ def _extractor(extractor, compile):
     return Built([compile(embed, extractor.network, pixels)], batch)
 
 
-class _FromScratch(Course):
+class _FromScratch(Training):
     """Random weights stand in for the runs that FiLM and distillation build on."""
 
     def new_model(self, members=0):
@@ -149,11 +150,10 @@ class _FromScratch(Course):
         return self.method.model(recipe, backbone, nnx.Rngs(0))
 
     def teacher(self):
-        taught = self.recipe.method == "robust_dist"
-        return frozen(self.new_model(self.config.train.members), {}) if taught else None
+        return frozen(self.new_model(self.options.members), {}) if self.method.teacher else None
 
 
-def _course(name):
+def _training(name):
     file, fields = _IN_BANKS.get(name, (f"train_ilsvrc:{name},40,5", {}))
     config = load_config(file)
     config.train.update(
@@ -163,26 +163,29 @@ def _course(name):
     listing = {str(label): dict.fromkeys(map(str, range(20))) for label in range(classes)}
     episodes = config.episodes
     setting = Setting(episodes.ways[0], episodes.shots[0], episodes.queries)
-    return _FromScratch(config, [Domain(*[Dataset("synthetic", listing)] * 2)], setting, "run")
+    domains = [Domain(*[Dataset("synthetic", listing)] * 2)]
+    return _FromScratch(parse(config)[0].train, 0, domains, setting, "run")
 
 
-def _images(course):
-    (padding,) = course.setting.paddings
-    plain = course.config.train.batch_size * course.recipe.members
-    return padding.support + padding.queries if course.method.episodic else plain
+def _images(training):
+    (padding,) = training.setting.paddings
+    plain = training.options.batch_size * training.recipe.members
+    return padding.support + padding.queries if training.method.episodic else plain
 
 
-def _step(course, compile):
-    stepper, size = Stepper(course, course.new_model()), course.recipe.size
-    state, shape = stepper.start(), (course.method.episodes_per_step, _images(course))
+def _step(training, compile):
+    stepper, size = Stepper(training, training.new_model()), training.recipe.size
+    state, shape = stepper.start(), (training.method.episodes_per_step, _images(training))
     pixels = jax.ShapeDtypeStruct((*shape, size, size, 3), np.uint8)
     batch = Input(pixels, jax.ShapeDtypeStruct(shape, np.int32), stepper.taught)
     stepper.mesh = jax.sharding.Mesh([compile.device], stepper.mesh.axis_names)
     return Built([compile(stepper.steps, state, batch, donated=0)], 1)
 
 
-def _trained(course, compile):
-    method, model = course.method, course.new_model()
-    widths = {"run": math.prod(method.input_shape(course.recipe, model))}
+def _trained(training, compile):
+    method, model = training.method, training.new_model()
+    widths = {"run": math.prod(method.input_shape(training.recipe, model))}
     dtype = np.uint8 if method.input == "pixels" else np.float32
-    return _learner(method.learner(course.recipe, model), widths, course.setting, compile, dtype)
+    return _learner(
+        method.learner(training.recipe, model), widths, training.setting, compile, dtype
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from cases import LIBRARY, Case, episodes_case, extraction_case, training_case
 from common import LIBRARY_WIDTHS, features_file, photo_folder
 
-_CHUNK = "jfsl.learners.runner._ACCELERATOR_BYTES"
+_CHUNK = "jfsl.evaluation.runner._ACCELERATOR_BYTES"
 _BATCH = "jfsl.features.program._ACCELERATOR_BATCH"
 
 
@@ -59,7 +59,6 @@ def rows(scratch, gpu):
     dense, kernel = on_device("densenet121" if gpu else "resnet18"), "jfsl.runtime.hopper_dense"
     trials = {
         "DenseNet's kernel in bands of 128": (dense, {f"{kernel}.ROWS": 128}),
-        "DenseNet's kernel direct": (dense, {f"{kernel}.DIRECT": True}),
         "training in calls of 32 MB": (resnet18, {"jfsl.training.batches._BYTES_PER_CALL": 2**25}),
         "DenseNet in batches of 512": (dense, {_BATCH: 512 if gpu else 4}),
         "the exact head in chunks of 24 GB": (episodes("library", 1, ""), {_CHUNK: 24 * 2**30}),

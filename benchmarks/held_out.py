@@ -16,11 +16,12 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 import jfsl
+from jfsl.classifier import embedder, model, related
 from jfsl.data import images
 from jfsl.data.sources import open_path
 from jfsl.features.extraction import features_of
-from jfsl.features.network import networks_of
-from jfsl.prediction import embedder, model, related
+from jfsl.features.network import load_networks
+from jfsl.models import specs
 from jfsl.report.terminal import print_table
 
 CLASSES, ORIGINALS = 16, 6
@@ -37,7 +38,10 @@ class Pool(NamedTuple):
     @classmethod
     def of(cls, rows, extractors):
         pictures, *facts = zip(*rows, strict=True)
-        networks = [*embedder.load(extractors, "whole")[0], *networks_of([related.THUMBNAILS])]
+        networks = [
+            *embedder.load(specs.parse(extractors), "whole")[0],
+            *load_networks(related.THUMBNAILS),
+        ]
         features = features_of(networks, pictures)
         return cls(
             features, np.asarray(features.pop(related.THUMBNAILS.name)), *map(np.array, facts)

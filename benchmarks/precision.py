@@ -24,7 +24,7 @@ from jfsl.config import default_config
 from jfsl.data import images
 from jfsl.data.sources import open_dataset
 from jfsl.evaluation.results import half_interval
-from jfsl.models.choices import load_extractor
+from jfsl.models import specs
 from jfsl.report import stored
 
 SETTINGS = ((5, 1), (40, 1), (40, 5))
@@ -44,7 +44,7 @@ def moved(exact, fast):
 
 def peak_activation(name, files):
     """The largest value that the network holds in float16, whose own largest is 65,504."""
-    extractor = load_extractor(name)
+    extractor = specs.parse([name])[0].load()
     pixels = np.stack([extractor.view(images.decode(file.read_bytes())) for file in files])
     closed = jax.make_jaxpr(extractor)(pixels[:1])
     narrow = [v for eqn in closed.eqns for v in eqn.outvars if v.aval.dtype == jnp.float16]

@@ -16,7 +16,7 @@ no variant it runs all three. We have never run it to the end.
 from ml_collections import ConfigDict
 
 from jfsl.config import default_config, paper_config
-from jfsl.data.meta_dataset import DOMAINS
+from jfsl.data.benchmarks.meta_dataset import DOMAINS
 from jfsl.errors import unknown
 
 VARIANTS = {

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jfsl.config import default_config
 from jfsl.errors import InputError
-from jfsl.training.protocol import paper_training
+from jfsl.experiment.recipes import paper_training
 
 
 def get_config(variant: str = "protonet") -> ConfigDict:

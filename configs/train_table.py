@@ -10,8 +10,8 @@ It includes 40-way MAML, which the paper leaves out. We have never run it to the
 from ml_collections import ConfigDict
 
 from jfsl.config import default_config, paper_config
-from jfsl.learners.trained import TRAINED
-from jfsl.training.protocol import paper_training
+from jfsl.experiment.recipes import paper_training
+from jfsl.learners.registry import TRAINED
 
 SETTINGS = ((5, 1), (20, 1), (40, 1), (40, 5))
 

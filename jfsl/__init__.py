@@ -7,12 +7,12 @@ from jfsl.errors import InputError
 
 if TYPE_CHECKING:
     from jfsl.api import evaluate, extract
-    from jfsl.classifier import FewShotClassifier
+    from jfsl.classifier.estimator import FewShotClassifier
+    from jfsl.cli.process import tune_process
     from jfsl.data.images import View
     from jfsl.evaluation.results import Result
     from jfsl.learners.base import Learner
     from jfsl.models.extractors import Extractor
-    from jfsl.process import tune_process
 
 __all__ = [
     "Extractor",
@@ -29,13 +29,13 @@ __all__ = [
 # Importing JAX takes a second, which commands such as --help should not wait for.
 _MODULES = {
     "Extractor": "models.extractors",
-    "FewShotClassifier": "classifier",
+    "FewShotClassifier": "classifier.estimator",
     "Learner": "learners.base",
     "Result": "evaluation.results",
     "View": "data.images",
     "evaluate": "api",
     "extract": "api",
-    "tune_process": "process",
+    "tune_process": "cli.process",
 }
 
 

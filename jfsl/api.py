@@ -10,18 +10,19 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from jfsl.data.features import Features
+from jfsl.data.readers.stored import from_arrays
 from jfsl.data.sources import image_sources
-from jfsl.data.stored import from_arrays
 from jfsl.errors import InputError
-from jfsl.evaluation.cells import Cells
-from jfsl.evaluation.inputs import stored_inputs
-from jfsl.evaluation.plan import Plan, Sweep, choose_settings
+from jfsl.evaluation.cells import cells_of, compute, results_of
 from jfsl.evaluation.results import told_apart
+from jfsl.evaluation.sweep import Sweep, check_sampling, choose_settings
+from jfsl.evaluation.table import stored_table
 from jfsl.features.extraction import features_of
 from jfsl.features.network import Network, networks_of
-from jfsl.models import choices
+from jfsl.learners.registry import find_method
+from jfsl.models import specs
 from jfsl.runtime import programs
-from jfsl.storage import as_path
+from jfsl.storage.paths import as_path
 
 
 def extract(images: Any, extractors: Any = ("resnet18",)) -> Features:
@@ -38,18 +39,18 @@ def extract(images: Any, extractors: Any = ("resnet18",)) -> Features:
         One float32 array per extractor, with a row per image, in a dictionary that has `save`.
     """
     sources = image_sources(images)
-    chosen = choices.as_choices(extractors)
-    choices.check_available(chosen)
-    stamps = tuple(choices.weights_stamp(choice) for choice in chosen)
+    chosen = specs.parse(extractors)
+    specs.check_available(chosen)
+    stamps = tuple(spec.stamp for spec in chosen)
     if not all(stamps):
         return features_of(networks_of(chosen), sources)
-    networks = _last_networks(tuple(chosen), stamps, programs.settings())
+    networks = _last_networks(chosen, stamps, programs.settings())
     # Each copy opens the cache anew.
     return features_of([dataclasses.replace(network) for network in networks], sources)
 
 
 @functools.lru_cache(1)
-def _last_networks(chosen: tuple[str, ...], *causes: object) -> list[Network]:
+def _last_networks(chosen: tuple[specs.ExtractorSpec, ...], *causes: object) -> list[Network]:
     return networks_of(chosen)
 
 
@@ -80,12 +81,13 @@ def evaluate(
         `ncc_single`) return a dictionary with one per extractor.
     """
     settings = choose_settings(sampler, [ways], [shots], queries)
-    sweep = Sweep.of([method], settings, episodes, seed)
-    plan = Plan(sweep, from_arrays("features", features, labels))
+    check_sampling(episodes, seed)
+    methods = (find_method(method),)
+    sweep = Sweep(from_arrays("features", features, labels), methods, settings, episodes, seed)
     with tempfile.TemporaryDirectory() as scratch:
-        cells = Cells(plan, stored_inputs(plan), as_path(workdir or scratch) / "records")
-        cells.compute(programs.Compiler())
-        results = told_apart(cells.results())
+        cells = cells_of(sweep, stored_table(sweep), as_path(workdir or scratch) / "records")
+        compute(cells, programs.Compiler())
+        results = told_apart(results_of(cells))
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:

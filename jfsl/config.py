@@ -1,83 +1,81 @@
-"""A sweep's config: its fields, its file, and overrides from the command line."""
+"""A config: its fields, its file, and overrides from the command line."""
 
+import dataclasses
 import inspect
 import os
 import runpy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from ml_collections import ConfigDict
 
 from jfsl.errors import InputError, unknown
+from jfsl.learners.options import TrainOptions
 
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
 
 
-def default_config() -> ConfigDict:
-    """Every field of a sweep. Config files start from this."""
-    config = ConfigDict()
-    config.seed = 0
-    config.datasets = ("synthetic",)
-    config.data_dir = ""
-    config.max_classes = 0
-    config.max_per_class = 0
+@dataclasses.dataclass(frozen=True)
+class EpisodeOptions:
+    ways: tuple[int, ...] = (40,)
+    shots: tuple[int, ...] = (1, 5)
+    queries: int = 15
+    count: int = 600
+    sampler: str = "fixed"  # Or meta_dataset, whose ways, shots and queries vary.
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchOptions:
+    steps: tuple[int, ...] = (100, 200, 300)
+    hidden: tuple[int, ...] = (0, 512, 1024, 2048, 4096)
+    lr: tuple[float, ...] = (5e-4, 1e-3)
+    gamma: tuple[float, ...] = tuple(tenths / 10 for tenths in range(1, 10))
+
+
+@dataclasses.dataclass(frozen=True)
+class BankOptions:
+    compare: tuple[str, ...] = ()  # Any of networks, film, union, reduced and others.
+    without: tuple[str, ...] = ()  # The domains that the reduced bank lacks.
+    trained: str = ""  # A bank to test, in place of training one.
+    job: int = 0  # Which share of the trainings to take.
+    jobs: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Every field of a config, with its default. `parse` makes one for each of its cells."""
+
+    seed: int = 0
+    datasets: tuple[str, ...] = ("synthetic",)
+    data_dir: str = ""
+    max_classes: int = 0
+    max_per_class: int = 0
     # If empty, images go through `default_extractors` and stored features keep all their blocks.
-    config.extractors = ()
-    config.default_extractors = ("resnet18", "resnet34", "densenet121")
-    config.methods = ("library_span", "ridge", "sur", "ncc")
-    config.episodes = {"ways": (40,), "shots": (1, 5), "queries": 15, "count": 600}
-    config.episodes.sampler = "fixed"  # Or meta_dataset, which draws ways, shots and queries.
-    config.head_settings = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
-    config.study = ""  # "search" or "importance", in place of the methods.
-    config.search = {
-        "steps": (100, 200, 300),
-        "hidden": (0, 512, 1024, 2048, 4096),
-        "lr": (5e-4, 1e-3),
-        "gamma": tuple(tenths / 10 for tenths in range(1, 10)),
-    }
+    extractors: tuple[Any, ...] = ()
+    default_extractors: tuple[Any, ...] = ("resnet18", "resnet34", "densenet121")
+    methods: tuple[Any, ...] = ("library_span", "ridge", "sur", "ncc")
+    episodes: EpisodeOptions = EpisodeOptions()
+    head_settings: str = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
+    study: str = ""  # "search" or "importance", in place of the methods.
+    search: SearchOptions = SearchOptions()
     # Whether extractors may be tested on the ImageNet classes that they were trained on.
-    config.allow_seen_classes = False
-    config.held_out = ""  # A training run: test only on the classes that it has not seen.
+    allow_seen_classes: bool = False
+    held_out: str = ""  # A training run: test only on the classes that it has not seen.
     # With a method here, `datasets` is what it trains on, at the ways and shots of `episodes`.
-    config.train = {
-        "method": "",
-        "backbone": "resnet18",  # Or conv4, or package.module:name.
-        "loss": "",  # package.module:name, in place of the method's.
-        "init": "",  # resnet18 for the ported weights, baseline for a first stage, or a run.
-        "pretrain_steps": 0,
-        "size": 224,
-        "resize": 256,  # Before the centre crop; 0 sees whole images.
-        "aligned": False,  # Whether whole images are resized as in Meta-Dataset.
-        "augment": True,
-        "rotations": False,
-        "steps": -1,  # Episodes or batches; -1 goes by epochs.
-        "epochs": 50,
-        "batch_size": 16,
-        "lr": 1e-3,
-        "least_lr": 1e-4,  # Meta-transfer's floor.
-        "backbone_lr_share": 1.0,  # For Meta-transfer and FEAT.
-        "temperature": 64.0,  # FEAT's, like the next two, which are for one shot and for more.
-        "auxiliary_temperature": (64.0, 32.0),
-        "beta": (0.01, 0.1),
-        "members": 20,  # Of the ensemble in robust and robust_dist.
-        "precision": "",  # By default float32 on a CPU, and bfloat16 on an accelerator.
-        "check_every": 100,
-        "valid_episodes": 100,
-        "valid_share": 0.1,
-        "test_share": 0.0,
-        "test_on": (),
-        "layers": (),  # Sets of layers, such as 7-12, to test as blocks in place of the output.
-    }
+    train: TrainOptions = TrainOptions()  # noqa: RUF009 (it is frozen)
     # With something to compare here, each of `datasets` is a domain with a network of its own.
-    config.bank = {
-        "compare": (),  # Any of networks, film, union, reduced and others.
-        "without": (),  # The domains that the reduced bank lacks.
-        "trained": "",  # A bank to test, in place of training one.
-        "job": 0,  # Which share of the trainings to take.
-        "jobs": 1,
-    }
+    bank: BankOptions = BankOptions()
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.train.method or self.bank.compare)
+
+
+def default_config() -> ConfigDict:
+    """The fields of `Options`, for config files to start from."""
+    config = ConfigDict(dataclasses.asdict(Options()))
     # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
     config.cells = ()
     return config.lock()
@@ -149,13 +147,26 @@ def complete(partial: ConfigDict) -> ConfigDict:
     return config
 
 
-def sweeps_of(config: ConfigDict) -> list[ConfigDict]:
-    """One complete config per entry of `cells`."""
-    return [_updated(complete(config), cell) for cell in config.cells or [{}]]
+def parse(config: ConfigDict) -> list[Options]:
+    """One `Options` for each entry of `cells`. Nothing after this sees a `ConfigDict`."""
+    whole = complete(config)
+    cells = [_typed(Options, _updated(complete(whole), cell)) for cell in whole.cells or [{}]]
+    if any(cell.study != whole.study for cell in cells):
+        raise InputError("A study is set for a whole config, not for one of its cells.")
+    if whole.cells and any(cell.bank.compare for cell in cells):
+        raise InputError("A config with a bank takes no cells.")
+    return cells
 
 
-def trains(config: ConfigDict) -> bool:
-    return any(sweep.train.method or sweep.bank.compare for sweep in sweeps_of(config))
+def _typed[T](kind: type[T], config: Any) -> T:
+    values = {}
+    for name, own in get_type_hints(kind).items():
+        value = config[name]
+        if dataclasses.is_dataclass(own):
+            value = _typed(own, value)  # type: ignore[arg-type]
+        # A config file may give paths or numbers where text is meant.
+        values[name] = tuple(map(str, value)) if own == tuple[str, ...] else value
+    return kind(**values)
 
 
 def _updated(config: ConfigDict, changes: Any) -> ConfigDict:
@@ -198,7 +209,7 @@ def _check_field(field: str, fields: dict[str, Any]) -> None:
 
 
 def _parse(field: str, text: str, current: Any) -> Any:
-    """Reads a value as the type that the field has now. Tuples take `a,b` or `(a, b)`."""
+    """Reads a value as the field's type. Unlike ml-collections' own flags, it takes `a,b`."""
     if isinstance(current, tuple):
         item = current[0] if current and isinstance(current[0], int | float) else ""
         if item == "" and os.path.exists(text):  # noqa: PTH110 (Path.exists raises on long text)

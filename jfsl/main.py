@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jfsl.config import default_config, load_config, parse_overrides, trains
+from jfsl.config import default_config, load_config, parse, parse_overrides
 from jfsl.errors import InputError, run_command
 
 _NEXT_STEPS = """
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
-    from jfsl.process import tune_process  # Importing JAX would slow --help down.
+    from jfsl.cli.process import tune_process  # Importing JAX would slow --help down.
 
     tune_process()
     from jfsl import experiment
@@ -47,13 +47,14 @@ def _run(flags: argparse.Namespace, overrides: list[tuple[str, str]]) -> None:
     config = load_config(flags.config, overrides)
     if flags.dry_run:
         return experiment.dry_run(config)
+    trains = any(options.trains for options in parse(config))
     place = (flags.coordinator, flags.num_processes, flags.process_id)
     if None not in place:
-        cluster.join(flags.coordinator, flags.num_processes, flags.process_id, trains(config))
+        cluster.join(flags.coordinator, flags.num_processes, flags.process_id, trains)
     elif place != (None, None, None):
         raise InputError("Give all of --coordinator, --num_processes and --process_id, or none.")
     elif flags.distributed:
-        cluster.detect(trains(config))
+        cluster.detect(trains)
     if config.bank.jobs > 1 and not flags.workdir:
         raise InputError("The jobs of one bank need the same --workdir.")
     mark = hashlib.sha256(ascii(config.to_dict()).encode()).hexdigest()[:8]

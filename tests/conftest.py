@@ -1,8 +1,11 @@
 import csv
+import io
 import os
+import socket
 import subprocess
 import sys
 import tarfile
+import uuid
 from pathlib import Path
 
 import jax
@@ -12,11 +15,12 @@ from hypothesis import settings
 from PIL import Image
 
 import jfsl
-from jfsl import main, storage
+from jfsl import main
+from jfsl.classifier.related import THUMBNAILS
+from jfsl.evaluation import runner
 from jfsl.features.program import Program
-from jfsl.learners import runner
-from jfsl.models.choices import load_extractor
-from jfsl.prediction.related import THUMBNAILS
+from jfsl.models import specs
+from jfsl.storage.paths import as_path
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS.parent.parent / "shared"
@@ -65,7 +69,7 @@ def large_but(quick, cases):
 
 def pretrained(name):
     try:
-        return load_extractor(name)
+        return specs.parse([name])[0].load()
     except jfsl.InputError as error:
         if "Cannot download" not in str(error):
             raise
@@ -108,7 +112,7 @@ def clusters(classes=8, count=20, widths=(24, 40), signal=0.5, seed=0):
 
 
 def read_csv(path):
-    with storage.as_path(path).open(encoding="utf-8", newline="") as file:
+    with as_path(path).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -196,3 +200,33 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode if status is None else process.returncode == status, output
     return output
+
+
+def start_cluster(arguments, tmp_path, program=("-m", "jfsl.main"), extra=((), ()), **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+    return [
+        start_python(
+            *(*program, *arguments, *flags, f"--process_id={index}", *extra[index]),
+            JFSL_CACHE=str(tmp_path / uuid.uuid4().hex),
+            **environment,
+        )
+        for index in range(2)
+    ]
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return stream.getvalue()
+
+
+def training_arguments(dataset, workdir, config="train_omniglot:protonet", **fields):
+    small = {"datasets": dataset, "episodes.ways": 3, "episodes.queries": 2, "episodes.count": 20}
+    small |= {"train.backbone": "own:Trainable", "train.size": 16, "train.steps": 12}
+    small |= {"train.check_every": 4, "train.valid_episodes": 4, "train.pretrain_steps": 2}
+    fields = small | {name.replace("__", "."): value for name, value in fields.items()}
+    flags = [f"--config.{name}={value}" for name, value in fields.items() if value is not None]
+    return [f"--config={config}", f"--workdir={workdir}", *flags]

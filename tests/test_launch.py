@@ -58,6 +58,7 @@ def test_dry_runs_print_commands_that_keep_their_arguments(stand_in, tmp_path):
     assert not (tmp_path / "calls").exists()
 
 
+@pytest.mark.large
 def test_local_processes_give_one_processs_results(photos, sweep, tmp_path):
     arguments = sweep_arguments(photos, tmp_path / "run")
     done = launch("local.sh", 2, *arguments, **child_environment(), PYTHON=sys.executable)

@@ -78,8 +78,8 @@ def _gather(table, rows):
 
 def _variable(solve, table, labels, count):
     """One at a time, unpadded. They are drawn beforehand, by our sampler."""
-    from jfsl.data.stored import from_arrays
-    from jfsl.data.variable import Variable
+    from jfsl.data.readers.stored import from_arrays
+    from jfsl.data.samplers.variable import Variable
 
     dataset = from_arrays("", np.ones((len(labels), 1)), [f"{n:04}" for n in labels.tolist()])
     drawn = Variable().within(dataset).sample(dataset.sizes, 0, range(min(count, 100)))

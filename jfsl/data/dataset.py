@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 BlockReader = Callable[[Sequence[Any]], Float[np.ndarray, "example dim"]]
 
 
-class Spec(NamedTuple):
+class BlockSpec(NamedTuple):
     """What a block's extractor says of itself. See `Extractor`."""
 
     trusted: bool = False
@@ -37,7 +37,9 @@ class Dataset:
     most_per_class: int = 0  # If set, queries give way so that an episode takes no more.
     nodes: tuple[frozenset[str], ...] = ()  # The classes under each node of its hierarchy.
     groups: Mapping[Any, str] = dataclasses.field(default_factory=dict)  # Of related examples.
-    specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # Of blocks that have one.
+    specs: Mapping[str, BlockSpec] = dataclasses.field(
+        default_factory=dict
+    )  # Of blocks that have one.
 
     @property
     def title(self) -> str:

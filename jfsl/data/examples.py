@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from jfsl import storage
 from jfsl.data import images
 from jfsl.data.images import UnreadableImage
 from jfsl.runtime.hashing import digest
+from jfsl.storage.paths import file_stamp
 
 MAX_FILE_BYTES = 2_000_000_000
 Content = bytes | Image.Image | np.ndarray
@@ -22,12 +22,12 @@ class Container:
     """A file of many images: an array, an archive or records."""
 
     name: str
-    stamp: str  # See `storage.stamp`.
+    stamp: str  # See `stamp`.
     read: Callable[[Any], Content]
 
     @classmethod
     def of(cls, file: Path, read: Callable[[Any], Content]) -> "Container":
-        return cls(str(file.absolute()), storage.stamp(file), read)
+        return cls(str(file.absolute()), file_stamp(file), read)
 
 
 @dataclasses.dataclass(slots=True)
@@ -82,8 +82,8 @@ def version(source: Any) -> tuple[str, str]:
     if isinstance(source, Member):
         return str(source), source.container.stamp
     if isinstance(source, Crop):
-        return str(source), storage.stamp(source.file)
-    return str(source.absolute()), storage.stamp(source)
+        return str(source), file_stamp(source.file)
+    return str(source.absolute()), file_stamp(source)
 
 
 def load(source: Any) -> Content:

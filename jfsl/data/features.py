@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jfsl import storage
-from jfsl.data.dataset import Spec
+from jfsl.data.dataset import BlockSpec
 from jfsl.errors import InputError
+from jfsl.storage.files import atomic_write
+from jfsl.storage.paths import as_path
 
 SPECS, SPECS_VERSION = "jfsl.specs", 1  # An array of one JSON text, in an .npz.
 
@@ -17,10 +18,10 @@ SPECS, SPECS_VERSION = "jfsl.specs", 1  # An array of one JSON text, in an .npz.
 class Block(np.ndarray):
     """One extractor's rows. Its spec survives renaming and a choice of rows, but no arithmetic."""
 
-    spec: Spec | None = None
+    spec: BlockSpec | None = None
 
     @classmethod
-    def of(cls, rows: np.ndarray, spec: Spec | None) -> "Block":
+    def of(cls, rows: np.ndarray, spec: BlockSpec | None) -> "Block":
         block = rows.view(cls)
         block.spec = spec
         return block
@@ -44,20 +45,20 @@ class Features(dict[str, np.ndarray]):
         arrays: dict[str, Any] = {SPECS: [json.dumps({"version": SPECS_VERSION, "specs": specs})]}
         if labels is not None:
             arrays["labels"] = np.asarray(np.asarray(labels).tolist())  # Objects would be pickled.
-        with storage.atomic_write(storage.as_path(path)) as file:
+        with atomic_write(as_path(path)) as file:
             np.savez(file, allow_pickle=False, **self, **arrays)
 
 
-def specs_of(features: Any) -> dict[str, Spec]:
+def specs_of(features: Any) -> dict[str, BlockSpec]:
     named = features if isinstance(features, Mapping) else {"features": features}
     return {str(k): v.spec for k, v in named.items() if isinstance(v, Block) and v.spec is not None}
 
 
-def parse_specs(array: Any, origin: object) -> dict[str, Spec]:
+def parse_specs(array: Any, origin: object) -> dict[str, BlockSpec]:
     try:
         content = json.loads(str(array[0]))
         if content["version"] > SPECS_VERSION:
             raise InputError(f"{origin} is from a later jfsl. Upgrade.")
-        return {name: Spec(**fields) for name, fields in content["specs"].items()}
+        return {name: BlockSpec(**fields) for name, fields in content["specs"].items()}
     except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(f"The array {SPECS} in {origin} is damaged: {error}") from error

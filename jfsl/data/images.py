@@ -13,10 +13,10 @@ from jaxtyping import UInt8
 from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import HeifImageFile
 
-from jfsl import storage
 from jfsl.data import tones, unusual_files
 from jfsl.data.unusual_files import JPEG_END, JPEG_START, PNG_START, TIFF_STARTS
 from jfsl.errors import InputError
+from jfsl.storage.paths import open_ranges
 
 MAX_PIXELS = 250_000_000  # The largest phone sensors have 200 million.
 MAX_ASPECT_RATIO = 1000
@@ -111,7 +111,7 @@ def check(data: bytes) -> None:
 def looks_like_image(path: Path) -> bool:
     """Whether a file's header is an image's, whatever its name says."""
     try:
-        with _explained(), storage.open_ranges(path) as file:
+        with _explained(), open_ranges(path) as file:
             return file.read(4) in TIFF_STARTS or bool(_open(file, limited=False))
     except UnreadableImage as error:
         return isinstance(error.__cause__, Image.DecompressionBombError)

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jfsl import plugins
-from jfsl.data import named, sheets, stored, synthetic, tfds
-from jfsl.data.catalogue import DATASETS
+from jfsl.data.benchmarks import named, synthetic
+from jfsl.data.benchmarks.catalogue import DATASETS
+from jfsl.data.benchmarks.splits import SPLITS
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Crop, Edited, ImageSource, Member
-from jfsl.data.folders import chosen_files, read_folder
-from jfsl.data.labels import read_labels
-from jfsl.data.patterns import Pattern
-from jfsl.data.splits import SPLITS
+from jfsl.data.readers import sheets, stored, tfds
+from jfsl.data.readers.folders import chosen_files, read_folder
+from jfsl.data.readers.labels import read_labels
+from jfsl.data.readers.patterns import Pattern
 from jfsl.errors import InputError
-from jfsl.storage import as_path, as_url, is_path
+from jfsl.runtime import plugins
+from jfsl.storage.paths import as_path, as_url, is_path
 
 
 def open_dataset(source: str, data_dir: str = "") -> Dataset:

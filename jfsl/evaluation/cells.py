@@ -1,180 +1,124 @@
-"""Runs a plan's cells, recording every episode under a key of all that decides it."""
+"""Runs a sweep's cells, recording every episode under a key of all that decides it."""
 
-import dataclasses
-import functools
 import hashlib
+import itertools
+import operator
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from jfsl.data.episodes import Episodes, Setting
+from jfsl.data.samplers.episodes import Episodes, Setting
 from jfsl.errors import InputError
-from jfsl.evaluation.inputs import Inputs
 from jfsl.evaluation.leaks import Leaks
-from jfsl.evaluation.plan import Plan
+from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
+from jfsl.evaluation.padded import PaddedRunners
 from jfsl.evaluation.results import Result
+from jfsl.evaluation.sweep import Sweep
+from jfsl.evaluation.table import FeatureTable
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES
-from jfsl.learners.methods import Method
-from jfsl.learners.padded import PaddedRunners
-from jfsl.learners.supply import Supply, direct_cost, grams_pay
-from jfsl.rows import RowStore
+from jfsl.learners.registry import Method
 from jfsl.runtime import cluster, devices, host, programs
 from jfsl.runtime.hashing import digest
+from jfsl.storage.rows import RowStore
 
 RECORDS_VERSION = 2
 
 
-@dataclasses.dataclass
-class _Fits:
-    """One learner at one setting. The methods that share its fits each read their own columns."""
+class Cell:
+    """One learner at one setting. Creating it traces the learner, and runs nothing.
 
-    methods: list[Method]
-    setting: Setting
-    runner: PaddedRunners | None = None
-    on_products: PaddedRunners | None = None
-    error: str = ""
-    keys: list[bytes] = dataclasses.field(default_factory=list)
-    left_out: int = 0
+    Methods that share a learner, as `single` and its ensembles do, each read their own columns.
+    """
 
-    @property
-    def key(self) -> bytes:
-        """Either runner may compute a record, so an edit of either changes it."""
-        return b"".join(each.key for each in (self.runner, self.on_products) if each)
-
-    @property
-    def title(self) -> str:
-        return f"{', '.join(method.name for method in self.methods)} at {self.setting}"
-
-    def fail(self, error: Exception) -> None:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        self.error = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-
-
-class Cells:
-    """Every method and setting of a plan. Creating them traces the learners and runs nothing."""
-
-    def __init__(self, plan: Plan, inputs: Inputs, records: Path) -> None:
-        self._plan, self._inputs, self._records = plan, inputs, records / f"v{RECORDS_VERSION}"
-        self._fits: dict[Learner, list[_Fits]] = {}
-        for learner in dict.fromkeys(method.learner for method in plan.sweep.methods):
-            methods = [method for method in plan.sweep.methods if method.learner == learner]
-            self._fits[learner] = [self._trace(methods, setting) for setting in plan.sweep.settings]
-        self._all = [fits for each in self._fits.values() for fits in each]
-
-    @property
-    def problems(self) -> list[str]:
-        return [f"{fits.title} cannot run: {fits.error}" for fits in self._all if fits.error]
-
-    @property
-    def runnable(self) -> bool:
-        return any(not fits.error for fits in self._all)
-
-    @property
-    def identity(self) -> str:
-        """The same in all processes that would compute the same thing."""
-        programs = [fits.key for fits in self._all]
-        inputs = self._inputs.row_keys, self._inputs.block_keys
-        return digest(programs, *inputs, self._plan.sweep.count, self._plan.sweep.seed).hex()
-
-    def compute(self, compiler: programs.Compiler) -> None:
-        """Computes this process's share of the episodes that have no record."""
-        sweep = self._plan.sweep
-        largest = [setting.paddings[-1] for setting in sweep.settings]
-        cost = sum(direct_cost(sweep.count, size.support, size.queries) for size in largest)
-        self._leaks = Leaks(self._plan, self._inputs)
-        for learner, each in self._fits.items():
-            table, twin = self._inputs.table, learner.on_products
-            twin = twin if twin and grams_pay(twin, table, cost) else None
-            supply = Supply(twin or learner, table, cost, compiler)
-            for fits in (fits for fits in each if not fits.error):
-                try:
-                    self._record(fits, fits.on_products if twin else fits.runner, supply, compiler)
-                except (InputError, OSError):  # The other cells would meet these too.
-                    raise
-                except Exception as error:
-                    fits.fail(error)
-        everywhere = cluster.gather([fits.error for fits in self._all])
-        for fits, *errors in zip(self._all, *everywhere, strict=True):
-            fits.error = max(errors)
-
-    def results(self) -> list[Result]:
-        """Reads what `compute` recorded, in the order of the methods. Some may be failures."""
-        found = {}
-        for fits in self._all:
-            rows = None if fits.error else self._store(fits).read(fits.keys).astype(np.float64)
-            for method in fits.methods:
-                found[method, fits.setting] = list(self._results(method, fits, rows))
-        sweep = self._plan.sweep
-        return [r for m in sweep.methods for setting in sweep.settings for r in found[m, setting]]
-
-    def _trace(self, methods: list[Method], setting: Setting) -> _Fits:
-        fits, learner = _Fits(methods, setting), methods[0].learner
+    def __init__(
+        self, sweep: Sweep, table: FeatureTable, learner: Learner, setting: Setting, records: Path
+    ) -> None:
+        self.sweep, self.table, self.learner, self.setting = sweep, table, learner, setting
+        self.methods = [method for method in sweep.methods if method.learner == learner]
+        self.title = f"{', '.join(method.name for method in self.methods)} at {setting}"
+        self.error, self._left_out = "", 0
+        self._episode_keys: list[bytes] = []
+        self._runners: dict[Learner, PaddedRunners] = {}
         try:
-            fits.runner = self._runners(fits, learner)
-            if learner.on_products:
-                fits.on_products = self._runners(fits, learner.on_products)
+            for form in filter(None, (learner, learner.on_products)):
+                self._runners[form] = self._trace(form)
         except OSError:
             raise
         except Exception as error:
-            fits.fail(error)
-        return fits
+            self._fail(error)
+        # Either form of the learner may compute a record, so an edit of either changes the key.
+        self.key = b"".join(runners.key for runners in self._runners.values())
+        self._folder = records / f"v{RECORDS_VERSION}" / digest(self.key, table.block_keys).hex()
 
-    def _runners(self, fits: _Fits, learner: Learner) -> PaddedRunners:
-        first, widths = fits.methods[0], self._inputs.table.widths
-        example = fits.setting.sample(self._plan.dataset.sizes, 0, range(1))
-        name = f"{first.name} of {learner.input}" if first.built_in else ""
-        return PaddedRunners(learner, widths, fits.setting, example, name, self._inputs.trusted)
+    def compute(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
+        """Computes this process's share of the episodes that have no record."""
+        try:
+            self._record(loader, leaks, compiler)
+        except (InputError, OSError):  # The other cells would meet these too.
+            raise
+        except Exception as error:
+            self._fail(error)
 
-    def _store(self, fits: _Fits) -> RowStore:
-        return RowStore(self._records / digest(fits.key, self._inputs.block_keys).hex())
+    def results(self) -> dict[Method, list[Result]]:
+        """Reads what `compute` recorded. Some results may be failures."""
+        rows = None
+        if not self.error:
+            rows = RowStore(self._folder).read(self._episode_keys).astype(np.float64)
+        return {method: list(self._results(method, rows)) for method in self.methods}
 
-    def _record(
-        self, fits: _Fits, runners: Any, supply: Supply, compiler: programs.Compiler
-    ) -> None:
+    def _trace(self, form: Learner) -> PaddedRunners:
+        first, table = self.methods[0], self.table
+        example = self.setting.sample(self.sweep.dataset.sizes, 0, range(1))
+        name = f"{first.name} of {form.input}" if first.built_in else ""
+        return PaddedRunners(form, table.widths, self.setting, example, name, table.trusted)
+
+    def _fail(self, error: Exception) -> None:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        self.error = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+
+    def _record(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
-        count = len(cluster.share(range(self._plan.sweep.count)))
+        runners, count = self._runners[loader.learner], len(cluster.share(range(self.sweep.count)))
         before = time.perf_counter() - compiler.seconds
         with (
-            self._store(fits) as store,
-            tqdm(desc=fits.title, total=count, unit="episode", delay=1, leave=False) as bar,
+            RowStore(self._folder) as store,
+            tqdm(desc=self.title, total=count, unit="episode", delay=1, leave=False) as bar,
         ):
-            meanwhile = supply.load if count and store.is_empty() else None
-            without_leaks = functools.partial(self._leaks.without, fits.setting)
-            pages = map(without_leaks, self._plan.episodes(fits.setting))
-            keyed = ((page, left_out, self._episode_keys(page)) for page, left_out in pages)
+            meanwhile = loader.load if count and store.is_empty() else None
+            pages = (leaks.without(self.setting, p) for p in self.sweep.episodes(self.setting))
+            keyed = ((page, left_out, self._keys_of(page)) for page, left_out in pages)
             for page, left_out, keys in host.prefetched(keyed, meanwhile):
-                fits.left_out += left_out
-                numbers = len(fits.keys) + np.arange(len(keys))
-                fits.keys += keys
+                self._left_out += left_out
+                numbers = len(self._episode_keys) + np.arange(len(keys))
+                self._episode_keys += keys
                 own = numbers % cluster.size() == cluster.index()
                 todo = np.flatnonzero(own & store.lacks(keys))
                 bar.update(own.sum() - len(todo))
-                for done, rows in runners.outcomes(page.take(todo), supply, compiler, count):
+                for done, rows in runners.outcomes(page.take(todo), loader, compiler, count):
                     now = time.perf_counter() - compiler.seconds
                     seconds = np.full(len(rows), max(now - before, 0) / len(rows), np.float32)
                     store.add([keys[i] for i in todo[done]], np.column_stack([rows, seconds]))
                     before = max(now, before)
                     bar.update(len(rows))
-        if not fits.keys:
+        if not self._episode_keys:
             raise InputError(
-                f"{self._plan.dataset.name} leaves nothing to score at {fits.setting}: every query "
+                f"{self.sweep.dataset.name} leaves nothing to score at {self.setting}: every query "
                 "is a copy of a support image, or in its group."
             )
 
-    def _episode_keys(self, page: Episodes) -> list[bytes]:
-        content = self._inputs.row_keys
+    def _keys_of(self, page: Episodes) -> list[bytes]:
+        content = self.table.row_keys
         page = page._replace(support=content[page.support], queries=content[page.queries])
         packed = np.hstack([np.ascontiguousarray(field).view(np.uint8) for field in page])
         return [hashlib.sha256(row).digest()[:16] for row in packed]
 
-    def _results(self, method: Method, fits: _Fits, rows: np.ndarray | None) -> Iterator[Result]:
-        blocks, learner = tuple(self._inputs.table.widths), method.learner
+    def _results(self, method: Method, rows: np.ndarray | None) -> Iterator[Result]:
+        sweep, learner, blocks = self.sweep, self.learner, tuple(self.table.widths)
         if method.ensemble:
             columns = {(method.name, blocks): len(blocks) + list(ENSEMBLES).index(method.ensemble)}
         elif learner.per_block:
@@ -185,43 +129,74 @@ class Cells:
         selection = {}
         if learner.selection and rows is not None:
             selection = self._by_block(rows[:, len(columns) : -1])
-        dataset, setting = self._plan.dataset, fits.setting
-        episodes, block_keys = digest(b"".join(fits.keys)), self._inputs.block_keys
+        episodes, block_keys = digest(b"".join(self._episode_keys)), self.table.block_keys
         for (name, extractors), column in columns.items():
-            computation: tuple[Any, ...] = fits.key, block_keys
+            computation: tuple[object, ...] = self.key, block_keys
             if method.one_per_block and method.built_in and block_keys:
                 computation = (block_keys[column],)  # The other blocks have no part in it.
             yield Result(
-                dataset.name,
+                sweep.dataset.name,
                 name,
                 extractors,
-                setting.ways,
-                setting.shots,
-                setting.queries,
-                np.full(self._plan.sweep.count, np.nan) if rows is None else 100 * rows[:, column],
+                self.setting.ways,
+                self.setting.shots,
+                self.setting.queries,
+                np.full(sweep.count, np.nan) if rows is None else 100 * rows[:, column],
                 selection,
                 seconds=0 if rows is None else float(rows[:, -1].sum()),
                 transductive=learner.transductive,
-                subset=dataset.subset,
-                classes=len(dataset.classes),
-                images=int(dataset.sizes.sum()),
-                draw=self._plan.draw,
+                subset=sweep.dataset.subset,
+                classes=len(sweep.dataset.classes),
+                images=int(sweep.dataset.sizes.sum()),
+                sampling_key=sweep.sampling_key,
                 head_settings=method.head_settings,
-                training="; ".join(run.describe() for run in self._plan.runs_behind(extractors)),
+                training="; ".join(run.describe() for run in sweep.runs_behind(extractors)),
                 precision=devices.target().precision,
-                error=fits.error,
-                left_out=fits.left_out,
-                seen_classes=bool(set(extractors) & set(self._plan.seen)),
+                error=self.error,
+                left_out=self._left_out,
+                seen_classes=bool(set(extractors) & set(sweep.seen)),
                 key=digest(*computation, episodes).hex(),
-                origin=self._plan.origin | {"learner": learner},
+                origin=sweep.origin | {"learner": learner},
             )
 
     def _by_block(self, selection: np.ndarray) -> dict[str, np.ndarray]:
-        widths = self._inputs.table.widths
+        widths = self.table.widths
         per_feature = selection.shape[1] != len(widths)
-        parts = (
-            np.hsplit(selection, np.cumsum(list(widths.values()))[:-1])
-            if per_feature
-            else selection.T
-        )
+        ends = np.cumsum(list(widths.values()))[:-1]
+        parts = np.hsplit(selection, ends) if per_feature else selection.T
         return dict(zip(widths, parts, strict=True))
+
+
+def cells_of(sweep: Sweep, table: FeatureTable, records: Path) -> list[Cell]:
+    learners = dict.fromkeys(method.learner for method in sweep.methods)
+    pairs = itertools.product(learners, sweep.settings)
+    return [Cell(sweep, table, learner, setting, records) for learner, setting in pairs]
+
+
+def compute(cells: Sequence[Cell], compiler: programs.Compiler) -> None:
+    """A learner's cells share what its loader holds on the device."""
+    for sweep, own in _by_sweep(cells):
+        table, largest = own[0].table, [setting.paddings[-1] for setting in sweep.settings]
+        cost = sum(direct_cost(sweep.count, size.support, size.queries) for size in largest)
+        leaks = Leaks(sweep, table)
+        for learner, alike in itertools.groupby(own, operator.attrgetter("learner")):
+            twin = learner.on_products
+            form = twin if twin and grams_pay(twin, table, cost) else learner
+            loader = Loader(form, table, cost, compiler)
+            for cell in (cell for cell in alike if not cell.error):
+                cell.compute(loader, leaks, compiler)
+    for cell, *errors in zip(cells, *cluster.gather([c.error for c in cells]), strict=True):
+        cell.error = max(errors)
+
+
+def results_of(cells: Sequence[Cell]) -> list[Result]:
+    """In the order of each sweep's methods."""
+    results = []
+    for sweep, own in _by_sweep(cells):
+        found = [cell.results() for cell in own]
+        results += [r for method in sweep.methods for each in found for r in each.get(method, ())]
+    return results
+
+
+def _by_sweep(cells: Sequence[Cell]) -> Iterator[tuple[Sweep, list[Cell]]]:
+    return ((sweep, list(own)) for sweep, own in itertools.groupby(cells, lambda c: c.sweep))

@@ -9,10 +9,10 @@ from jaxtyping import Bool, Int
 
 from jfsl.data import examples
 from jfsl.data.dataset import Dataset
-from jfsl.data.episodes import Episodes, Setting, WholeClasses
+from jfsl.data.samplers.episodes import Episodes, Setting, WholeClasses
 from jfsl.errors import InputError
-from jfsl.evaluation.inputs import Inputs
-from jfsl.evaluation.plan import Plan
+from jfsl.evaluation.sweep import Sweep
+from jfsl.evaluation.table import FeatureTable
 from jfsl.runtime.hashing import digest
 
 _IMAGENET = re.compile(r"ilsvrc|image.?net", re.IGNORECASE)
@@ -23,11 +23,11 @@ _ROWS_PER_READ = 4096
 class Leaks:
     """A query leaks if a run was trained on it, or if it has a support image's pixels or group."""
 
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        trained_on = np.concatenate([np.zeros(0, np.uint64), *(run.images for run in plan.runs)])
-        self._trained_on = np.isin(inputs.row_keys, trained_on)
-        groups = plan.dataset.groups_of(plan.examples) or []
-        kinds = _pictures(plan, inputs), [g or f"\0{row}" for row, g in enumerate(groups)]
+    def __init__(self, sweep: Sweep, table: FeatureTable) -> None:
+        trained_on = np.concatenate([np.zeros(0, np.uint64), *(run.images for run in sweep.runs)])
+        self._trained_on = np.isin(table.row_keys, trained_on)
+        groups = sweep.dataset.groups_of(sweep.examples) or []
+        kinds = _pictures(sweep, table), [g or f"\0{row}" for row, g in enumerate(groups)]
         numbered = (np.unique(kind, return_inverse=True)[1] for kind in kinds if len(kind))
         self._kinds = [own for own in numbered if own.max() + 1 < len(own)]
 
@@ -48,11 +48,11 @@ def _in_support(kind: Int[np.ndarray, " row"], page: Episodes) -> Bool[np.ndarra
     return np.isin(kind[page.queries] + offsets, (kind[page.support] + offsets)[page.support_mask])
 
 
-def _pictures(plan: Plan, inputs: Inputs) -> np.ndarray:
+def _pictures(sweep: Sweep, table: FeatureTable) -> np.ndarray:
     """A key per row that is the same for the same pixels, however they were saved."""
-    keys, table = inputs.row_keys.copy(), inputs.table
-    if plan.dataset.blocks:  # Equal rows of bare features, such as one-hot ones, prove nothing.
-        return keys if plan.dataset.specs else keys[:0]
+    keys = table.row_keys.copy()
+    if sweep.dataset.blocks:  # Equal rows of bare features, such as one-hot ones, prove nothing.
+        return keys if sweep.dataset.specs else keys[:0]
     # Only images with equal features can have equal pixels, so only those are decoded again.
     name = min(table.widths, key=table.widths.__getitem__)
     alike: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
@@ -60,7 +60,7 @@ def _pictures(plan: Plan, inputs: Inputs) -> np.ndarray:
         for row, features in zip(rows.tolist(), table.read(name, rows), strict=True):
             alike[hash(features.tobytes())].setdefault(keys[row], []).append(row)
     for same in (same for files in alike.values() if len(files) > 1 for same in files.values()):
-        source = plan.examples[same[0]]
+        source = sweep.examples[same[0]]
         pixels = np.asarray(examples.decode(source, examples.load(source), None))
         keys[same] = int.from_bytes(digest(pixels)[:8])
     return keys

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jfsl.data.episodes import Setting
+from jfsl.data.samplers.episodes import Setting
+from jfsl.data.samplers.variable import Variable
 
 Tables = dict[str, list[dict[str, Any]]]  # A study's findings: rows, under their file's name.
 
@@ -23,6 +24,7 @@ class Result:
     """One method on one dataset and setting.
 
     Attributes:
+        accuracy, ci95: The mean accuracy in percent, and half of its 95% interval.
         ways, shots: Both are 0 where they vary, as in Meta-Dataset's episodes.
         accuracies: Each episode's accuracy in percent. Methods see the same episodes, so these
             can be compared in pairs.
@@ -30,7 +32,7 @@ class Result:
         seconds: The time that the episodes took, without start-up and compilation. Methods that
             share fits each show the whole time.
         classes, images: The size of the dataset.
-        draw: Equal for results whose episodes are the same at equal settings.
+        sampling_key: Equal for results whose episodes are the same at equal settings.
         precision: float32, or the 16-bit type of mixed precision.
         left_out: The queries that were not scored, since they would have leaked.
         seen_classes: Whether an extractor was trained on the dataset's classes.
@@ -51,7 +53,7 @@ class Result:
     subset: str = ""
     classes: int = 0
     images: int = 0
-    draw: str = ""
+    sampling_key: str = ""
     head_settings: str = ""
     training: str = ""  # Describes the training runs among the extractors.
     precision: str = "float32"
@@ -82,7 +84,7 @@ class Result:
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.ways, self.shots, self.queries)
+        return Setting(self.ways, self.shots, self.queries) if self.ways else Variable()
 
     @property
     def label(self) -> tuple[object, ...]:
@@ -122,17 +124,17 @@ def told_apart(results: Sequence[Result]) -> list[Result]:
         if result.origin["learner"] not in learners[result.method]:
             learners[result.method].append(result.origin["learner"])
 
-    def facts(result: Result) -> dict[str, object]:
+    def causes(result: Result) -> dict[str, object]:
         return result.origin | {
             "learner": learners[result.method].index(result.origin["learner"]) + 1
         }
 
     kept = []
     for own in (list(each.values()) for each in alike.values()):
-        differing = [name for name in facts(own[0]) if len({facts(r)[name] for r in own}) > 1]
+        differing = [name for name in causes(own[0]) if len({causes(r)[name] for r in own}) > 1]
         # Each cell of a config makes its own learners, which may well be equal.
         for names in ([name for name in differing if name != "learner"], differing):
-            variants = [", ".join(f"{name} {facts(r)[name]}" for name in names) for r in own]
+            variants = [", ".join(f"{name} {causes(r)[name]}" for name in names) for r in own]
             if len(set(variants)) == len(own):
                 break
         else:

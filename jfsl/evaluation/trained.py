@@ -3,56 +3,56 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from flax import nnx
 
-from jfsl.data import named
+from jfsl.data.benchmarks import named
 from jfsl.data.dataset import Dataset
-from jfsl.data.episodes import Setting
+from jfsl.data.samplers.episodes import Setting
 from jfsl.errors import InputError, some
-from jfsl.evaluation.plan import Plan
+from jfsl.evaluation.sweep import Sweep
 from jfsl.features.identity import shorten
-from jfsl.learners.methods import Method
-from jfsl.learners.trained import TRAINED
-from jfsl.learners.trained.base import Model, frozen
-from jfsl.models import runs
+from jfsl.learners.registry import Method, find_trained
+from jfsl.learners.trained.base import Model, Trained, frozen
+from jfsl.models import runs, specs
 from jfsl.models.extractors import Extractor
 from jfsl.models.layers import Features, Maps
 
 _STRAY_SHARE = 0.005
 
 
-class RawPixels(Extractor):
-    """In place of an extractor, for a method that adapts its whole network."""
+class RawPixels(specs.ExtractorSpec):
+    """In place of an extractor, for a method that adapts its whole network. `source` is a View."""
 
 
 def trained_methods(
-    name: str, given: Sequence[runs.Run], settings: Sequence[Setting]
-) -> Iterator[tuple[Method, Any]]:
+    trained: Trained, given: Sequence[specs.FromRun], settings: Sequence[Setting]
+) -> Iterator[tuple[Method, specs.ExtractorSpec]]:
     """The method once for each of its runs, with what gives it its input."""
-    matching = [run for run in given if run.recipe.method == name]
+    name = trained.name
+    matching = [spec for spec in given if spec.run.recipe.method == name]
     if not matching:
-        others = "".join(f" {run.name} is a run of {run.recipe.method}." for run in given)
+        others = "".join(f" {s.run.name} is a run of {s.run.recipe.method}." for s in given)
         raise InputError(f"{name} needs the workdir of its training among the extractors.{others}")
-    trained, ways = TRAINED[name], dict.fromkeys(setting.ways for setting in settings)
-    if 0 in ways and (trained.fixed_ways or trained.transductive):
+    if any(s.varies for s in settings) and (trained.fixed_ways or trained.transductive):
         raise InputError(f"{name} takes episodes of fixed ways and shots, not Meta-Dataset's.")
-    for run in matching:
-        recipe = run.recipe
-        if trained.fixed_ways and (other := [n for n in ways if n != recipe.ways]):
+    for spec in matching:
+        run, recipe = spec.run, spec.run.recipe
+        if trained.fixed_ways and (other := sorted({s.ways for s in settings} - {recipe.ways})):
             raise InputError(
                 f"{run.name} has a {recipe.ways}-way head, and cannot take {some(other)} ways. "
                 f"Set --config.episodes.ways={recipe.ways}, or train another."
             )
         model = frozen(trained.model(recipe, run.backbone(), nnx.Rngs(0)), run.weights)
-        source: Any = run.name + f"={run.own_backbone}" * bool(run.own_backbone)
+        source: specs.ExtractorSpec = spec
         if trained.input == "maps":
-            maps = functools.partial(_flat_maps, model)
-            source = Extractor(run.name, maps, recipe.view, mixed_precision=not run.own_backbone)
+            maps, built_in = functools.partial(_flat_maps, model), not run.own_backbone
+            (source,) = specs.parse(
+                Extractor(run.name, maps, recipe.view, mixed_precision=built_in)
+            )
         elif trained.input == "pixels":
-            source = RawPixels(run.name, model.backbone, recipe.view)
+            source = RawPixels(run.name, spec.given, recipe.view)
         title = f"{name}+{recipe.loss}" if recipe.loss else name
         yield Method(title, trained.learner(recipe, model), built_in=False), source
 
@@ -84,7 +84,7 @@ def refuse_seen_classes(dataset: Dataset, run: runs.Run) -> None:
     shared = sorted(trained_on & dataset.classes.keys())
     words = [name for name in shared if not name.isdigit()]
     most = 2 * len(words) >= min(len(trained_on), len(dataset.classes))
-    if shared and (same or (most and run.recipe.method not in ("domain", "film"))):
+    if shared and (same or (most and not find_trained(run.recipe.method).in_bank)):
         raise _leak(run, f"{len(shared):,} of the classes of {dataset.name} ({some(shared, 3)})")
 
 
@@ -97,11 +97,11 @@ def _classes(run: runs.Run, part: str, dataset: Dataset) -> set[str]:
     return {name.removeprefix(p) for p in prefixes for name in names if name.startswith(p)}
 
 
-def check_seen_images(plan: Plan, keys: Sequence[bytes], run: runs.Run) -> str:
+def check_seen_images(sweep: Sweep, keys: Sequence[bytes], run: runs.Run) -> str:
     """Refuses a leak. Published splits repeat a few images across classes, which go unscored."""
-    seen, sizes = np.isin(shorten(keys), run.images), plan.dataset.sizes
-    what = f"{seen.sum():,} of the images that these episodes take from {plan.dataset.name}"
-    classes = np.searchsorted(np.cumsum(sizes), plan.used, "right")
+    seen, sizes = np.isin(shorten(keys), run.images), sweep.dataset.sizes
+    what = f"{seen.sum():,} of the images that these episodes take from {sweep.dataset.name}"
+    classes = np.searchsorted(np.cumsum(sizes), sweep.used, "right")
     most_of_a_class = (2 * np.bincount(classes, seen) > np.bincount(classes)).any()
     if most_of_a_class or seen.mean() > _STRAY_SHARE:
         raise _leak(run, what)

@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jfsl import cache
 from jfsl.data import examples
 from jfsl.data.examples import ImageSource
 from jfsl.data.features import Block, Features
@@ -22,8 +21,9 @@ from jfsl.errors import InputError
 from jfsl.features.identity import Outcome, identify
 from jfsl.features.network import Network
 from jfsl.features.program import Outputs, Program
-from jfsl.rows import LostRows
 from jfsl.runtime import cluster, devices, host
+from jfsl.storage import cache
+from jfsl.storage.rows import LostRows
 
 _IMAGES_PER_TASK = 8
 _AT_ONCE = 4  # Stores that are read or saved at a time.

@@ -19,7 +19,7 @@ from jfsl.data.examples import ImageSource
 from jfsl.data.images import UnreadableImage
 from jfsl.errors import some
 from jfsl.runtime import host
-from jfsl.storage import cache_dir
+from jfsl.storage.paths import cache_dir
 
 _FILES_PER_TRANSACTION = 512
 _RECALL = "SELECT key, checksum FROM files WHERE path = ?"

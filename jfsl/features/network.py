@@ -9,17 +9,17 @@ from typing import Any
 
 import PIL
 
-from jfsl import storage
 from jfsl.data import examples, images, tones, unusual_files
-from jfsl.data.dataset import Spec
+from jfsl.data.dataset import BlockSpec
 from jfsl.data.images import View
 from jfsl.errors import InputError, all_of
 from jfsl.features.program import Program
-from jfsl.models import bundles, choices
+from jfsl.models import bundles, specs
 from jfsl.models.bundles import Bundle
-from jfsl.rows import RowStore, SharedRows
 from jfsl.runtime import host
 from jfsl.runtime.hashing import digest
+from jfsl.storage.paths import cache_dir
+from jfsl.storage.rows import RowStore, SharedRows
 
 
 @functools.cache
@@ -38,20 +38,20 @@ class Network:
     cached: bool = True
 
     def __post_init__(self) -> None:
-        folder = storage.cache_dir() / "features" / self.key.hex()
+        folder = cache_dir() / "features" / self.key.hex()
         self.store = RowStore(folder if self.cached else None, is_cache=True)
 
     @property
-    def spec(self) -> Spec:
-        return Spec(*self.program.facts["spec"])
+    def spec(self) -> BlockSpec:
+        return BlockSpec(*self.program.metadata["spec"])
 
     @property
     def width(self) -> int:
-        return self.program.facts["widths"][self.output]
+        return self.program.metadata["widths"][self.output]
 
     @property
     def weights_id(self) -> str:
-        identities = self.program.facts["weights_ids"]
+        identities = self.program.metadata["weights_ids"]
         return identities[self.output % len(identities)]
 
     def seeing_whole(self) -> "Network":
@@ -60,7 +60,7 @@ class Network:
 
     @functools.cached_property
     def key(self) -> bytes:
-        computation = self.program.facts["computation"]
+        computation = self.program.metadata["computation"]
         return digest(computation, self.output, self.view, decoder_version())
 
     def share_features(self, folder: Path) -> SharedRows:
@@ -71,23 +71,23 @@ class Network:
 
 
 def load_networks(given: Any) -> list[Network]:
-    chosen = choices.as_choices(given)
-    choices.check_available(chosen)
+    chosen = specs.parse(given)
+    specs.check_available(chosen)
     return networks_of(chosen)
 
 
-def networks_of(chosen: Sequence[Any]) -> list[Network]:
-    """One network per block, for choices that have been checked."""
+def networks_of(chosen: Sequence[specs.ExtractorSpec]) -> list[Network]:
+    """One network per block."""
     program = functools.cache(Program)
 
-    def network(choice: Any, bundle: Bundle, output: int) -> Network:
+    def network(spec: specs.ExtractorSpec, bundle: Bundle, output: int) -> Network:
         own = program(bundle)
-        if output >= (count := len(own.facts["widths"])):
+        if output >= (count := len(own.metadata["widths"])):
             raise InputError(f"{own.name} has the layers 1 to {count}.")
-        return Network(choices.extractor_name(choice), own, output, own.view)
+        return Network(spec.block, own, output, own.view)
 
     pairs = zip(chosen, bundles.bundle(chosen), strict=True)
-    networks = all_of(functools.partial(network, choice, *place) for choice, place in pairs)
+    networks = all_of(functools.partial(network, spec, *place) for spec, place in pairs)
     # A first use compiles two programs for each, which other threads can do meanwhile.
     fast = list(dict.fromkeys(each.program for each in networks))
     checked = dict(zip(fast, host.in_threads(Program.checked, fast, host.cores()), strict=True))

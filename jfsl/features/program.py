@@ -12,11 +12,10 @@ from jaxtyping import Array, Float, UInt8
 
 from jfsl.data.images import View
 from jfsl.errors import InputError
-from jfsl.memo import remembered
-from jfsl.models import choices
 from jfsl.models.bundles import Bundle, Loaded
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.hashing import digest
+from jfsl.storage.memo import remembered
 
 Rows = tuple[int, ...]
 Send = Callable[[Rows, int], Array]  # Puts some rows' pixels on the devices, padded to a size.
@@ -31,7 +30,7 @@ class _Traced(NamedTuple):
     jaxpr: Any
     weights: list[Array]
     batch: int  # On each device.
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
     def embed(self, weights: Any, batch: Array) -> list[Array]:
         return jax.core.eval_jaxpr(self.jaxpr, weights, batch)
@@ -41,16 +40,16 @@ class Program:
     """Computes a bundle's blocks. A known built-in one is loaded only if an image needs it."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self.name = "+".join(choices.extractor_name(choice) for choice in bundle.choices)
+        self.name = "+".join(spec.name for spec in bundle.specs)
         self._bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
         self._traced: _Traced | None = None
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._twin: Program | None = None
-        causes = (self.name, bundle.layered, choices.weights_stamp(bundle.choices[0]))
-        self.facts = remembered(lambda: self._trace().facts, *causes, programs.settings())
+        causes = (self.name, bundle.layered, bundle.specs[0].stamp)
+        self.metadata = remembered(lambda: self._trace().metadata, *causes, programs.settings())
         # Beside the rounding of 16 bits, that of the faster crop does not show.
-        mixed = self.facts["precision"] != "float32"
-        self.view = dataclasses.replace(View(*self.facts["view"]), crop_first=mixed)
+        mixed = self.metadata["precision"] != "float32"
+        self.view = dataclasses.replace(View(*self.metadata["view"]), crop_first=mixed)
         self._batch = preferred_batch(self.view)
 
     @property
@@ -59,7 +58,7 @@ class Program:
 
     def checked(self) -> "Program":
         """This program or, if it fails its check at first use, its float32 twin."""
-        if (precision := self.facts["precision"]) == "float32":
+        if (precision := self.metadata["precision"]) == "float32":
             return self
         pixels = _probe(self.view)
 
@@ -73,7 +72,7 @@ class Program:
                 lambda: self._finish(self._dispatch(rows, send), rows, send),
                 lambda: self._float32().start(rows, send)(),
                 _TOLERANCES[precision],
-                self.facts["computation"],
+                self.metadata["computation"],
             )
         if not passes:
             return self._float32()
@@ -92,7 +91,7 @@ class Program:
         def finish() -> Outputs:
             outputs = self._finish(parts, rows, send)
             overflowed = np.flatnonzero(~np.isfinite(np.hstack(outputs)).all(1))
-            if len(overflowed) and self.facts["precision"] == "float16":
+            if len(overflowed) and self.metadata["precision"] == "float16":
                 again = self._float32().start(tuple(rows[i] for i in overflowed), send)()
                 for output, exact in zip(outputs, again, strict=True):
                     output[overflowed] = exact
@@ -133,7 +132,7 @@ class Program:
         with self._lock, devices.targeting(self._target):
             if batch not in self._compiled:
                 traced = self._trace(batch)
-                if traced.facts["values"] != self.facts["values"]:
+                if traced.metadata["values"] != self.metadata["values"]:
                     raise InputError(f"The weights of {self.name} changed during the run.")
                 pixels = _pixels(batch * jax.local_device_count(), self.view)
                 embed = devices.spread(traced.embed, shared=1)
@@ -199,7 +198,7 @@ def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
     # One device's program is the identity, so that features outlive a change of layout.
     shapes = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in traced.weights]
     lowered = programs.lower(traced.embed, shapes, _pixels(batch, loaded.view))
-    traced.facts.update(
+    traced.metadata.update(
         widths=[output.shape[1] for output in closed.out_avals],
         weights_ids=[identity or portable.hex() for identity in loaded.weights_ids],
         view=dataclasses.astuple(loaded.view),

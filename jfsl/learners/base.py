@@ -16,7 +16,13 @@ Scores = Float[Array, "query way"]
 
 
 class Mask(NamedTuple):
-    """False marks the padding of an episode."""
+    """Says which parts of an episode are real. False marks padding.
+
+    Attributes:
+        support: One flag per support image.
+        classes: One flag per class.
+        ways: The number of classes, with the padding.
+    """
 
     support: Bool[Array, " support"]
     classes: Bool[Array, " way"]
@@ -28,11 +34,17 @@ class Mask(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What a learner's settings may depend on."""
+    """What a learner's settings may depend on.
+
+    Attributes:
+        ways: The number of classes.
+        blocks: The names of the blocks of features.
+        trusted: The blocks whose extractors are marked as trusted.
+    """
 
     ways: int
     blocks: tuple[str, ...]
-    trusted: frozenset[str] = frozenset()  # The blocks whose extractors' specs say so.
+    trusted: frozenset[str] = frozenset()
 
 
 def _no_params(task: Task) -> None:
@@ -87,8 +99,15 @@ class Learner:
         positional = [each for each in arguments if each.kind <= each.POSITIONAL_OR_KEYWORD]
         return any(each.default is each.empty or "mask" in each.name for each in positional[3:4])
 
-    def scores(self, params: Any, state: Any, queries: Any, real: Bool[Array, " query"]) -> Array:
-        return self.score(params, state, queries, *[real] * self.takes_query_mask)
+    def scores(
+        self, params: Any, state: Any, queries: Any, real: Bool[Array, " query"], task: Task
+    ) -> Array:
+        """Calls `score` for sweeps and the classifier alike. `task.ways` counts padding too."""
+        scores = self.score(params, state, queries, *[real] * self.takes_query_mask)
+        several = len(task.blocks) if self.per_block else len(self.variants)
+        if scores.shape != (expected := (*[several] * bool(several), len(real), task.ways)):
+            raise ValueError(f"score returned shape {scores.shape}, not {expected}")
+        return scores
 
     def present(self, blocks: Blocks, support: Blocks) -> Any:
         """Turns transformed blocks into this learner's input."""

@@ -165,7 +165,7 @@ def _tune(
         kernel = mix(prior * factors[:-2], grams)
         _, left_out = solve_dual(kernel, problem, params.penalty * factors[-2])
         logits = params.sharpness * factors[-1] * left_out
-        return _surprise(params, logits, labels, mask._replace(support=judged), shift)
+        return _negative_log_posterior(params, logits, labels, mask._replace(support=judged), shift)
 
     adam = optax.adam(optax.linear_schedule(0.4, 0.05, params.steps), b1=0.5, eps=0.3)
 
@@ -190,13 +190,15 @@ def _calibrate(params: RidgeParams, left_out: Array, labels: Labels, mask: Mask)
     """The posterior mean of the log sharpness, on a grid."""
     shifts = jnp.linspace(-3, 2, 21)
 
-    def surprise(shift: Array) -> Array:
-        return _surprise(params, params.sharpness * jnp.exp(shift) * left_out, labels, mask, shift)
+    def loss(shift: Array) -> Array:
+        return _negative_log_posterior(
+            params, params.sharpness * jnp.exp(shift) * left_out, labels, mask, shift
+        )
 
-    return params.sharpness * jnp.exp(jax.nn.softmax(-jax.vmap(surprise)(shifts)) @ shifts)
+    return params.sharpness * jnp.exp(jax.nn.softmax(-jax.vmap(loss)(shifts)) @ shifts)
 
 
-def _surprise(
+def _negative_log_posterior(
     params: RidgeParams, logits: Array, labels: Labels, mask: Mask, shift: Array
 ) -> Array:
     """The negative log posterior of settings that lie `shift` away from their priors."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jfsl.data.sheets import read_sheet
+from jfsl.data.readers.sheets import read_sheet
 from jfsl.errors import InputError
 from jfsl.learners.base import Task
 

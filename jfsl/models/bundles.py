@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jfsl.data.dataset import Spec
+from jfsl.data.dataset import BlockSpec
 from jfsl.data.images import View
 from jfsl.errors import InputError
 from jfsl.models import runs
-from jfsl.models.choices import load_extractor, runs_among, split_layer
+from jfsl.models.architectures.trainable import BACKBONES, FILM
 from jfsl.models.layers import Features
+from jfsl.models.specs import ExtractorSpec, runs_among
 from jfsl.models.state import weights_of, with_weights
-from jfsl.models.trainable import BACKBONES, FILM
 
 
 class Loaded(NamedTuple):
@@ -23,50 +23,46 @@ class Loaded(NamedTuple):
     view: View
     weights_ids: list[str]  # One for all blocks, or one each. They may be empty.
     mixed_precision: bool
-    spec: Spec = Spec()
+    spec: BlockSpec = BlockSpec()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Bundle:
-    choices: tuple[Any, ...]  # One, or a family's.
+    specs: tuple[ExtractorSpec, ...]  # One whole network, or a family's.
     layered: bool = False
 
     def load(self) -> Loaded:
-        if len(self.choices) > 1:
-            return _family([runs.load(choice) for choice in self.choices])
-        extractor = load_extractor(self.choices[0])
+        if len(self.specs) > 1:
+            return _family([spec.run for spec in runs_among(self.specs)])
+        extractor = self.specs[0].load()
         if self.layered and not hasattr(extractor.network, "intermediates"):
             raise InputError(f"{extractor.name} has no method `intermediates`, and so no layers.")
         embed = extractor.layers if self.layered else lambda pixels: [extractor(pixels)]
-        spec = Spec(extractor.trusted, extractor.trained_on)
+        spec = BlockSpec(extractor.trusted, extractor.trained_on)
         return Loaded(
             embed, extractor.view, [extractor.weights_id], extractor.mixed_precision, spec
         )
 
 
-def bundle(choices: Sequence[Any]) -> list[tuple[Bundle, int]]:
+def bundle(specs: Sequence[ExtractorSpec]) -> list[tuple[Bundle, int]]:
     """Gives each block's bundle, and its place among that bundle's outputs."""
-    families = _families(choices)
-    layered: dict[str, Bundle] = {}
-    places = []
-    for choice in choices:
-        whole, layer = split_layer(choice)
-        if layer is not None:
-            places.append((layered.setdefault(whole, Bundle((whole,), True)), layer - 1))
-        elif family := next((each for each in families if choice in each.choices), None):
-            places.append((family, family.choices.index(choice)))
+    families, places = _families(specs), []
+    for spec in specs:
+        if spec.layer is not None:
+            places.append((Bundle((spec.whole,), layered=True), spec.layer - 1))
         else:
-            places.append((Bundle((choice,)), 0))
+            own = next((each for each in families if spec in each.specs), Bundle((spec,)))
+            places.append((own, own.specs.index(spec)))
     return places
 
 
-def _families(choices: Sequence[Any]) -> list[Bundle]:
+def _families(specs: Sequence[ExtractorSpec]) -> list[Bundle]:
     """Runs of FiLM on one network, with that network."""
-    members: dict[str, list[str]] = {}
-    for run in runs_among([choice for choice in choices if split_layer(choice)[1] is None]):
-        if run.recipe.backbone.removesuffix(FILM) + FILM in BACKBONES:
-            members.setdefault(run.kernels_id, []).append(run.name)
-    return [Bundle(tuple(sorted(own))) for own in members.values() if len(own) > 1]
+    members: dict[str, list[ExtractorSpec]] = {}
+    for spec in sorted(runs_among(s for s in specs if s.layer is None), key=lambda s: s.run.name):
+        if spec.run.recipe.backbone.removesuffix(FILM) + FILM in BACKBONES:
+            members.setdefault(spec.run.kernels_id, []).append(spec)
+    return [Bundle(tuple(own)) for own in members.values() if len(own) > 1]
 
 
 def _family(members: Sequence[runs.Run]) -> Loaded:

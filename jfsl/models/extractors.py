@@ -6,21 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, UInt8
 
 from jfsl.data.images import View
 from jfsl.errors import InputError
-from jfsl.models.bit import BiT
-from jfsl.models.checkpoint import Checkpoint
-from jfsl.models.densenet import DenseNet
-from jfsl.models.dinov2 import Dense, DINOv2
-from jfsl.models.layers import Conv, Features, Maps, global_average
-from jfsl.models.resnet import ResNet
-from jfsl.models.weights import Repository
+from jfsl.models.architectures.bit import BiT
+from jfsl.models.architectures.densenet import DenseNet
+from jfsl.models.architectures.dinov2 import DINOv2
+from jfsl.models.architectures.resnet import ResNet
+from jfsl.models.layers import Features, Maps, global_average
+from jfsl.models.passes import for_inference
+from jfsl.models.porting.checkpoint import Checkpoint
+from jfsl.models.porting.weights import Repository
 from jfsl.runtime import devices
 from jfsl.runtime.products import tensor_cores
 
@@ -80,15 +79,6 @@ def _pooled(output: Array, count: int) -> Features:
     return global_average(output) if output.ndim == 4 else output.astype(np.float32)
 
 
-def _narrow_kernels(network: nnx.Module, dtype: str) -> None:
-    """Each layer multiplies in its kernel's type. Normalisations stay in float32."""
-    for _, layer in nnx.iter_modules(network):
-        if isinstance(layer, Conv | Dense):
-            layer.kernel, layer.bias = jax.tree.map(
-                lambda weights: weights.astype(jnp.dtype(dtype)), (layer.kernel, layer.bias)
-            )
-
-
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     build: Callable[[Checkpoint], Any]
@@ -100,11 +90,10 @@ class Pretrained:
     trusted: bool = False
 
     def load(self, name: str, tensors: Checkpoint) -> Extractor:
-        network = self.build(tensors)
-        if self.sixteen_bits and devices.mixed_precision():
-            _narrow_kernels(network, devices.target().precision)
-        facts = tensors.close(), True, self.trusted, self.trained_on
-        return Extractor(name, network, View(), self.mean, self.std, *facts)
+        dtype = devices.target().precision if self.sixteen_bits else "float32"
+        network = for_inference(self.build(tensors), dtype)
+        origin = tensors.close(), True, self.trusted, self.trained_on
+        return Extractor(name, network, View(), self.mean, self.std, *origin)
 
 
 _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {

@@ -1,6 +1,10 @@
-"""Frozen layers, each built from a checkpoint's tensors under PyTorch's names. Maps are NHWC."""
+"""The layers of every network here, ported or trained. Maps are NHWC, and keep their type.
 
-import functools
+Flax's own layers compile an initialiser for each shape, which takes seconds for a DenseNet whose
+weights a checkpoint then replaces. `passes` turns these layers into faster ones for one device.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,74 +12,95 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jfsl.models.checkpoint import Checkpoint
-from jfsl.runtime import devices, winograd
-from jfsl.runtime.convolution import Maps, kernel_layout, plain_convolution
+from jfsl.models.porting.checkpoint import Checkpoint
+from jfsl.runtime.convolution import Maps, convolve, max_pool
 
 Features = Float[Array, "batch dim"]
+Source = nnx.Rngs | Checkpoint  # Where a layer's weights come from.
+_MOMENTUM, _EPSILON = 0.9, 1e-5
 
 
-class Conv(nnx.Module):
-    """A convolution with PyTorch's symmetric padding, and an optional bias."""
-
-    def __init__(
-        self, kernel: Float[np.ndarray, "out in size size"], bias: np.ndarray | None, stride: int
-    ) -> None:
-        self.size, self.stride = kernel.shape[-1], stride
-        # The widest layers see maps too small to repay a kernel of four times the size.
-        suits = (self.size, stride) == (3, 1) and len(kernel) < 512
-        self.winograd = suits and devices.on_cpu() and not devices.mixed_precision()
-        self.layout = kernel_layout()
-        kernel = np.ascontiguousarray(np.einsum(f"OIHW->{self.layout}", kernel))
-        self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
-        self.bias = nnx.data(bias)
-
-    def __call__(self, x: Maps) -> Maps:
-        x = _convolve(
-            x.astype(self.kernel.dtype), self.kernel, self.stride, self.layout, self.winograd
-        )
-        return x if self.bias is None else x + self.bias
+def conv_kernel(rngs: nnx.Rngs, size: int, inputs: int, outputs: int) -> nnx.Param:
+    deviation = (2 / (size * size * outputs)) ** 0.5
+    return nnx.Param(deviation * jax.random.normal(rngs.params(), (size, size, inputs, outputs)))
 
 
-# Jitted, so that the many layers of one shape are traced once.
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _convolve(x: Maps, kernel: Array, stride: int, layout: str, use_winograd: bool) -> Maps:
-    if use_winograd:
-        return winograd.convolve(x, kernel)
-    return plain_convolution(x, kernel, stride, layout)
+class Dense(nnx.Module):
+    """It multiplies in its kernel's type."""
+
+    def __init__(self, kernel: Any, bias: Any = None) -> None:
+        self.kernel = nnx.Param(kernel)
+        self.bias = nnx.Param(jnp.zeros(kernel.shape[1]) if bias is None else bias)
+
+    def __call__(self, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(self.kernel.dtype)
+        return (rows @ self.kernel[...] + self.bias[...]).reshape(*x.shape[:-1], -1)
 
 
 class BatchNorm(nnx.Module):
-    """BatchNorm on its running statistics, which is a scale and a shift."""
+    """Written as one scale and shift, which saves a pass over the maps in each direction."""
 
-    def __init__(self, weights: Checkpoint, name: str, channels: int) -> None:
-        weight, bias, mean, variance = (
-            weights.take(f"{name}.{part}", channels)
-            for part in ("weight", "bias", "running_mean", "running_var")
-        )
-        self.scale = weight / np.sqrt(variance + np.float32(1e-5))
-        self.shift = bias - mean * self.scale
+    def __init__(self, source: Source, name: str, channels: int) -> None:
+        def start(part: str, value: float) -> Any:
+            if isinstance(source, Checkpoint):
+                return source.take(f"{name}.{part}", channels)
+            return jnp.full(channels, value, jnp.float32)
+
+        self.scale, self.bias = nnx.Param(start("weight", 1)), nnx.Param(start("bias", 0))
+        self.mean = nnx.BatchStat(start("running_mean", 0))
+        self.var = nnx.BatchStat(start("running_var", 1))
+        self.use_running_average = False  # `eval` sets it.
+
+    def __call__(self, x: Maps, pool: bool = False, running: bool | None = None) -> Maps:
+        """Normalises, and then with `pool` takes the maximum of each 2 × 2 cell."""
+        mean, variance = self.mean[...], self.var[...]
+        if not (self.use_running_average if running is None else running):
+            rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+            mean = rows.mean(0)
+            variance = jnp.maximum((rows * rows).mean(0) - mean**2, 0)
+            for average, new in ((self.mean, mean), (self.var, variance)):
+                average[...] += (1 - _MOMENTUM) * (jax.lax.stop_gradient(new) - average[...])
+        factor = self.scale[...] * jax.lax.rsqrt(variance + _EPSILON)
+        if pool:  # Pooling first leaves a quarter of the work. A negative factor seeks the minimum.
+            sign = jnp.where(factor < 0, -1, 1).astype(x.dtype)
+            x = max_pool(x * sign, 2) * sign
+        return (x * factor + (self.bias[...] - mean * factor)).astype(x.dtype)
+
+    def scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:
+        """What it does on its running statistics."""
+        scale = self.scale[...] / np.sqrt(self.var[...] + np.float32(_EPSILON))
+        return scale, self.bias[...] - self.mean[...] * scale
+
+
+class Conv(nnx.Module):
+    """A convolution with PyTorch's symmetric padding. `name` is a checkpoint's for it."""
+
+    def __init__(
+        self, source: Source, name: str, inputs: int, outputs: int, size: int, stride: int = 1
+    ) -> None:
+        self.stride = stride
+        if isinstance(source, Checkpoint):
+            kernel = source.take(f"{name}.weight", outputs, inputs, size, size)
+            self.kernel = nnx.Param(kernel.transpose(2, 3, 1, 0))
+        else:
+            self.kernel = conv_kernel(source, size, inputs, outputs)
+
+    def effective_kernel(self) -> Any:
+        return self.kernel[...]
 
     def __call__(self, x: Maps) -> Maps:
-        return (x * self.scale + self.shift).astype(x.dtype)
+        return convolve(x, self.effective_kernel().astype(x.dtype), self.stride)
 
 
-def conv(
-    weights: Checkpoint,
-    name: str,
-    inputs: int,
-    outputs: int,
-    size: int,
-    stride: int = 1,
-    *,
-    norm: str = "",
-) -> Conv:
-    """Loads a convolution, folding into it the BatchNorm named `norm` that follows it."""
-    kernel = weights.take(f"{name}.weight", outputs, inputs, size, size)
-    if not norm:
-        return Conv(kernel, None, stride)
-    following = BatchNorm(weights, norm, outputs)
-    return Conv(kernel * following.scale[:, None, None, None], following.shift, stride)
+class ConvNorm(Conv):
+    """A convolution, and the BatchNorm that a checkpoint names `norm`."""
+
+    def __init__(self, source: Source, name: str, *shape: int, norm: str = "") -> None:
+        super().__init__(source, name, *shape)
+        self.norm = BatchNorm(source, norm, shape[1])
+
+    def __call__(self, x: Maps, pool: bool = False) -> Maps:
+        return self.norm(super().__call__(x), pool)
 
 
 def global_average(x: Maps) -> Features:

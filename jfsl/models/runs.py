@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jfsl import plugins, storage
 from jfsl.data.images import View
 from jfsl.errors import InputError, some, unknown
-from jfsl.formats import Format
+from jfsl.models.architectures.trainable import BACKBONES, Ensemble
 from jfsl.models.extractors import IMAGENET_MEAN, IMAGENET_STD, Extractor
 from jfsl.models.state import Weights, under, weights_of, with_weights
-from jfsl.models.trainable import BACKBONES, Ensemble
+from jfsl.runtime import plugins
 from jfsl.runtime.hashing import digest
+from jfsl.storage.files import write_bytes
+from jfsl.storage.formats import RUN
+from jfsl.storage.paths import as_path
 
 FILE = "run.safetensors"
-FORMAT = Format("run", 3, checked_from=3)  # Format 1 lacks a recipe's last four fields.
 DATASET_JOINT = " / "  # No folder's name holds this.
 _IMAGES = "training_images"
 
@@ -141,7 +142,7 @@ def is_run(choice: Any) -> bool:
     return (
         isinstance(choice, str)
         and choice not in BACKBONES
-        and (storage.as_path(run_name(choice)) / FILE).is_file()
+        and (as_path(run_name(choice)) / FILE).is_file()
     )
 
 
@@ -152,8 +153,8 @@ def run_name(choice: str) -> str:
 
 def save(run: Run) -> None:
     header = {"steps": run.steps, **dataclasses.asdict(run.recipe)}
-    content = FORMAT.to_bytes(header, run.weights | {_IMAGES: run.images})
-    storage.write_bytes(storage.as_path(run.name) / FILE, content)
+    content = RUN.to_bytes(header, run.weights | {_IMAGES: run.images})
+    write_bytes(as_path(run.name) / FILE, content)
 
 
 def load(choice: str) -> Run:
@@ -161,12 +162,12 @@ def load(choice: str) -> Run:
     name = run_name(choice)
     if not is_run(choice):
         raise InputError(f"{name} is not a training run: there is no {FILE} in it.")
-    path = storage.as_path(name) / FILE
+    path = as_path(name) / FILE
 
-    def weights() -> Weights:
-        with FORMAT.open(path) as (_, file):
-            return {key: file.get_tensor(key) for key in file.offset_keys() if key != _IMAGES}
+    def weights() -> Any:
+        with RUN.open(path) as (_, arrays):
+            return {key: arrays[key] for key in arrays if key != _IMAGES}
 
-    with FORMAT.open(path) as (header, file):
-        steps, images = header.pop("steps"), file.get_tensor(_IMAGES)
+    with RUN.open(path) as (header, arrays):
+        steps, images = header.pop("steps"), arrays[_IMAGES]
         return Run(name, Recipe(**header), steps, weights, images, choice[len(name) + 1 :])

@@ -6,7 +6,7 @@ DenseNet152, which does not exist, and so match no result.
 
 from collections.abc import Sequence
 
-from jfsl.data.catalogue import DATASETS
+from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.evaluation.results import Result
 from jfsl.models.extractors import LIBRARY
 from jfsl.report.quoted import Cell, figures

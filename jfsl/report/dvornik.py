@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from jfsl.data import named
-from jfsl.data.meta_dataset import DOMAINS
+from jfsl.data.benchmarks import named
+from jfsl.data.benchmarks.meta_dataset import DOMAINS
 from jfsl.evaluation.results import Result
-from jfsl.models.choices import layer_range
-from jfsl.models.trainable import FILM
+from jfsl.models.architectures.trainable import FILM
+from jfsl.models.specs import layer_range
 from jfsl.report.quoted import Cell, figures
 
 CREDIT = "Paper: Dvornik, Schmid and Mairal 2020, with their later figures for SUR and SUR-pf."
@@ -29,7 +29,7 @@ def figure(result: Result) -> str:
     if not (found := figures("dvornik").get(cell)):
         return ""
     other_training = not all(map(_TRAINING.search, result.training.split("; ")))
-    uncorrected = not result.ways and cell[:2] not in _CORRECTED
+    uncorrected = result.setting.varies and cell[:2] not in _CORRECTED
     return f"{found} {_data_mark(result)}{'‡' * other_training}{'¶' * uncorrected}".strip()
 
 
@@ -51,6 +51,6 @@ def _dataset(result: Result) -> str:
 
 
 def _data_mark(result: Result) -> str:
-    other_queries = result.ways and result.queries != 15
+    other_queries = not result.setting.varies and result.queries != 15
     # We read a thousand of each class's drawings.
     return "†" * bool(result.subset or other_queries or _dataset(result) == "quickdraw")

@@ -1,26 +1,19 @@
 """Tables as Markdown and LaTeX, in which users' text stays text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import tabulate
 
 from jfsl.report.tables import Table
 
 MARKDOWN_OPENING = "<!-- jfsl report -->"
 LATEX_OPENING = r"% jfsl report. It needs \usepackage{booktabs}."
+# What tabulate's own escapes leave out. After \\, the first three would be taken for arguments.
 _LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"{{{character}}}" for character in "[]*"}  # After \\ they would be arguments.
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " "}
-    | {
-        "±": r"$\pm$",
-        "λ": r"$\lambda$",
-        "†": r"\dag{}",
-        "‡": r"\ddag{}",
-        "‖": r"$\|$",
-        "§": r"\S{}",
-        "¶": r"\P{}",
-    }
+    {character: f"{{{character}}}" for character in "[]*"}
+    | {"|": r"\textbar{}", "±": r"$\pm$", "λ": r"$\lambda$", "‖": r"$\|$"}
+    | {"†": r"\dag{}", "‡": r"\ddag{}", "§": r"\S{}", "¶": r"\P{}"}
 )
 
 
@@ -35,25 +28,32 @@ def latex(tables: Sequence[Table]) -> str:
 def _markdown(table: Table) -> Iterator[str]:
     def plain(text: str) -> str:
         # An underscore between letters has no effect.
-        return re.sub(r"([\\`*\[\]<>|&$~#]|\b_|_\b)", r"\\\1", text.replace("\n", " "))
+        return re.sub(r"([\\`*\[\]<>|&$~#]|\b_|_\b)", r"\\\1", _one_line(text))
 
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(plain, cells))} |"
-
-    rule = ["---"] * table.words + ["--:"] * (len(table.header) - table.words)
-    yield from ("", f"### {plain(table.title)}", "", line(table.header), line(rule))
-    yield from map(line, table.rows)
+    yield from ("", f"### {plain(table.title)}", "", _body(table, "pipe", plain))
     if table.notes:
         yield from ("", plain(" ".join(table.notes)))
 
 
 def _latex(table: Table) -> Iterator[str]:
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+    caption = _one_line(" ".join([f"{table.title}.", *table.notes]))
+    caption = caption.translate(str.maketrans(tabulate.LATEX_ESCAPE_RULES)).translate(_LATEX)
+    body = _body(table, "latex_booktabs", _one_line).translate(_LATEX)
+    yield from (
+        "",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{caption}}}",
+        body,
+        r"\end{table}",
+    )
 
-    caption = " ".join([f"{table.title}.", *table.notes]).translate(_LATEX)
-    columns = "l" * table.words + "r" * (len(table.header) - table.words)
-    yield from ("", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}")
-    yield from (rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule")
-    yield from map(line, table.rows)
-    yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
+
+def _body(table: Table, style: str, escape: Callable[[str], str]) -> str:
+    header, *rows = (list(map(escape, row)) for row in (table.header, *table.rows))
+    sides = ["left" if column < table.words else "right" for column in range(len(header))]
+    return tabulate.tabulate(rows, header, style, disable_numparse=True, colalign=sides)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jfsl import storage
 from jfsl.evaluation.results import Result, Tables, half_interval
-from jfsl.models.choices import beyond_ilsvrc
+from jfsl.models.specs import beyond_ilsvrc
 from jfsl.report import page, stored
 from jfsl.report.spreadsheet import write_rows
 from jfsl.report.tables import STUDY_TITLES
+from jfsl.storage.files import copy_file, write_bytes
+from jfsl.storage.paths import earlier_folder, listed
 
 RESULTS_VERSION = 1
 _SHEETS = ("results", "selection", "block_weights", "search", *STUDY_TITLES)
@@ -21,7 +22,7 @@ def write_results(
     workdir: Path, results: Sequence[Result], tables: Tables, run: Mapping[str, Any]
 ) -> Path | None:
     """Writes the files. If that replaces other results, returns the folder where they are kept."""
-    whole, present = stored.to_bytes(results, tables), set(storage.listed(workdir))
+    whole, present = stored.to_bytes(results, tables), set(listed(workdir))
     sound = [result for result in results if not result.failure]
     sheets = {
         "results": [_row(result) for result in sound],
@@ -39,14 +40,14 @@ def write_results(
     ours = {stored.FILE, "config.json", *pages, *(f"{name}.csv" for name in _SHEETS)} & present
     kept = None
     if ours and not unchanged:
-        kept = storage.earlier_folder(workdir)
+        kept = earlier_folder(workdir)
         for name in ours:
-            storage.copy_file(workdir / name, kept / name)
+            copy_file(workdir / name, kept / name)
         for name in sorted(ours - texts.keys()):
             (workdir / name).unlink()
     for name, text in texts.items():
-        storage.write_bytes(workdir / name, text.encode(errors="replace"))
-    storage.write_bytes(workdir / stored.FILE, whole)  # Last, so that it vouches for the others.
+        write_bytes(workdir / name, text.encode(errors="replace"))
+    write_bytes(workdir / stored.FILE, whole)  # Last, so that it vouches for the others.
     return kept
 
 

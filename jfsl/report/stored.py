@@ -6,10 +6,9 @@ from pathlib import Path
 
 from jfsl.errors import InputError
 from jfsl.evaluation.results import Result, Tables
-from jfsl.formats import Format
+from jfsl.storage.formats import RESULTS
 
 FILE = "results.safetensors"
-FORMAT = Format("results", 2, 2, ". Run its sweep again.")  # Fields that 1 lacks have defaults.
 
 
 def to_bytes(results: Sequence[Result], tables: Tables) -> bytes:
@@ -21,17 +20,17 @@ def to_bytes(results: Sequence[Result], tables: Tables) -> bytes:
         for block, values in enumerate(result.selection.values()):
             arrays[f"{number}/selection/{block}"] = values
         cells.append(fields | {"selection": list(result.selection)})
-    return FORMAT.to_bytes({"results": cells, "tables": tables}, arrays)
+    return RESULTS.to_bytes({"results": cells, "tables": tables}, arrays)
 
 
 def load(workdir: Path) -> tuple[list[Result], Tables]:
     if not (workdir / FILE).is_file():
         raise InputError(f"{workdir} holds no finished run: there is no {FILE} in it.")
-    with FORMAT.open(workdir / FILE) as (header, file):
+    with RESULTS.open(workdir / FILE) as (header, arrays):
         results = []
         for number, fields in enumerate(header["results"]):
             blocks = enumerate(fields["selection"])
-            fields["selection"] = {n: file.get_tensor(f"{number}/selection/{b}") for b, n in blocks}
+            fields["selection"] = {n: arrays[f"{number}/selection/{b}"] for b, n in blocks}
             fields["extractors"] = tuple(fields["extractors"])
-            results.append(Result(accuracies=file.get_tensor(f"{number}/accuracies"), **fields))
+            results.append(Result(accuracies=arrays[f"{number}/accuracies"], **fields))
         return results, header["tables"]

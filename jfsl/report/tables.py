@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfsl.evaluation.results import Result, Tables, half_interval
-from jfsl.models.choices import beyond_ilsvrc, layer_range
+from jfsl.models.specs import beyond_ilsvrc, layer_range
 from jfsl.report import chowdhury, dvornik
 from jfsl.report.quoted import MARKS
 
@@ -143,7 +143,7 @@ def paired_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:
 
 
 def _difference(a: Result | None, b: Result | None) -> str:
-    if not (a and b and a.draw == b.draw):
+    if not (a and b and a.sampling_key == b.sampling_key):
         return ""
     count = min(a.episodes, b.episodes)
     differences = a.accuracies[:count] - b.accuracies[:count]

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from jfsl.evaluation.results import Result, Tables
-from jfsl.models.choices import beyond_ilsvrc
+from jfsl.models.specs import beyond_ilsvrc
 from jfsl.report import tables
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jfsl import storage
 from jfsl.errors import InputError
-from jfsl.memo import remembered
 from jfsl.runtime import devices, programs
+from jfsl.storage.memo import remembered
+from jfsl.storage.paths import cache_dir
 
 Run = Callable[[], Any]
 
@@ -32,7 +32,7 @@ def passes(
     target = devices.target()
     if target.platform != jax.default_backend():  # Such a program is only compiled, never run.
         return True
-    key = (storage.cache_dir(), name, target, ascii(causes))
+    key = (cache_dir(), name, target, ascii(causes))
     if key not in faults:
         # A new thread is outside of whatever trace the caller is in.
         with ThreadPoolExecutor(1) as pool:

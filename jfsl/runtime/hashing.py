@@ -1,4 +1,15 @@
-"""Short keys for arrays, programs and settings."""
+"""Keys, which say when something stored may be used again. All of jfsl's follow one rule.
+
+A key is the `digest` of everything that decides a value, and of no name or path:
+
+- An image's is that of its file's bytes, or of its pixels (`data.examples.content_key`).
+- A program's is that of its traced operations and its weights (`features.program`,
+  `evaluation.runner`). So an edit of a user's own code changes it too.
+- A block of features has the keys of its program, its view and the decoder (`features.network`).
+  Its rows lie under their images' keys.
+- A cell has the keys of its learner's programs and of its blocks (`evaluation.cells`). Its records
+  lie under a key of each episode's images, labels and seed.
+"""
 
 import hashlib
 from typing import Any

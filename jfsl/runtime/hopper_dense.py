@@ -18,7 +18,7 @@ from jfsl.runtime import first_use
 from jfsl.runtime.convolution import Maps
 from jfsl.runtime.mosaic import TILE, swizzled
 
-ROWS, STAGES, DIRECT = 64, 3, False
+ROWS, STAGES = 64, 3  # The pixels of a band, and the tiles in shared memory at a time.
 
 
 def serves(maps: Maps) -> bool:
@@ -101,12 +101,9 @@ def _block(*references: Any) -> None:
         factor, offset = (_per_column(each.at[channels(number)]) for each in (scale, shift))
         plgpu.barrier_wait(here.at[slot])
         x = jnp.maximum(own_maps[slot].astype(jnp.float32) * factor + offset, 0)
-        x = x.astype(maps.dtype)
-        if not DIRECT:
-            own_maps[slot] = x
-            plgpu.commit_smem()
-            x = own_maps.at[slot]
-        plgpu.wgmma(total, x, own_kernel.at[slot].transpose((1, 0)))
+        own_maps[slot] = x.astype(maps.dtype)  # Pallas's interpreter takes no operand in registers.
+        plgpu.commit_smem()
+        plgpu.wgmma(total, own_maps.at[slot], own_kernel.at[slot].transpose((1, 0)))
         plgpu.wgmma_wait(0)
         plgpu.commit_smem()
         pl.when(number + stages < count)(lambda: fetch(number + stages))

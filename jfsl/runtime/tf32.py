@@ -11,10 +11,6 @@ _EXPONENT_BITS, _MANTISSA_BITS = 8, 10
 _ASKS_FOR_TF32 = re.compile(r"precision HIGH\b")
 
 
-def is_used(lowered: jax.stages.Lowered) -> bool:
-    return re.search(r"\bHIGH\b", lowered.as_text()) is not None
-
-
 def emulate(lowered: jax.stages.Lowered) -> None:
     """Rounds the operands of each product that asks for TF32, which a CPU would ignore.
 

@@ -15,7 +15,7 @@ from jfsl.data import examples
 from jfsl.features.pixels import Pixels, named_failure
 from jfsl.runtime import cluster, devices, host
 from jfsl.training.augmentation import random_box
-from jfsl.training.course import Course
+from jfsl.training.plan import Training
 
 _STEPS_PER_CALL, _BYTES_PER_CALL = 25, 4 * 2**20
 
@@ -28,21 +28,21 @@ class HostBatch(NamedTuple):
 
 
 class Batches:
-    """A course's episodes, or else plain batches from shuffled epochs of one domain at a time."""
+    """A training's episodes, or else plain batches from shuffled epochs of one domain at a time."""
 
-    def __init__(self, course: Course) -> None:
-        train, domains = course.config.train, course.parts["train"]
-        self._course, self._view, self._seed = course, course.recipe.view, course.config.seed
+    def __init__(self, training: Training) -> None:
+        train, domains = training.options, training.parts["train"]
+        self._training, self._view, self._seed = training, training.recipe.view, training.seed
         self._sources = [example for domain in domains for example in domain.examples]
         # Each quarter turn of a class counts as a class of its own.
-        self._sizes = np.tile(np.concatenate([domain.sizes for domain in domains]), course.turns)
+        self._sizes = np.tile(np.concatenate([domain.sizes for domain in domains]), training.turns)
         self._labels = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)
         self._counts = [int(domain.sizes.sum()) for domain in domains]
-        orders = (grain.MapDataset.range(course.turns * count) for count in self._counts)
+        orders = (grain.MapDataset.range(training.turns * count) for count in self._counts)
         self._epochs = [
             o.shuffle(self._seed % 2**32).repeat().batch(train.batch_size) for o in orders
         ]
-        crops = train.augment and not course.method.in_bank
+        crops = train.augment and not training.method.in_bank
         self._pixels = None if crops else Pixels(self._sources, self._view)
         self._kept: dict[int, Image.Image] = {}
         # Beside a CPU's own steps, decoding costs next to nothing.
@@ -52,8 +52,8 @@ class Batches:
         """How many steps to send at once. An accelerator takes a small one faster than Python."""
         if devices.on_cpu():
             return 1
-        course, size = self._course, self[first].pixels.nbytes * cluster.size()
-        even = math.gcd(first, course.steps, course.steps_between_checks)
+        training, size = self._training, self[first].pixels.nbytes * cluster.size()
+        even = math.gcd(first, training.steps, training.steps_between_checks)
         most = min(max(_BYTES_PER_CALL // size, 1), _STEPS_PER_CALL)
         return max(count for count in range(1, most + 1) if even % count == 0)
 
@@ -63,7 +63,7 @@ class Batches:
     def take(self, first: int, count: int) -> HostBatch:
         """The episodes of these steps, one after another."""
         steps = range(first, first + count)
-        if self._course.method.episodic:
+        if self._training.method.episodic:
             rows, labels = self._episodes(steps)
         else:
             rows, labels = map(np.vstack, zip(*map(self._plain, steps), strict=True))
@@ -74,11 +74,11 @@ class Batches:
         if self._pixels:
             pixels = self._pixels[own.ravel()]
         else:
-            members = np.tile(places % self._course.recipe.members, len(own))
+            members = np.tile(places % self._training.recipe.members, len(own))
             numbers = np.repeat(steps, own.size // count)
             pixels = self._cropped(np.column_stack([numbers, own.ravel(), members]).tolist())
         pixels = pixels.reshape(*own.shape, *pixels.shape[1:])
-        for turn in range(1, self._course.turns):
+        for turn in range(1, self._training.turns):
             pixels[turns == turn] = np.rot90(pixels[turns == turn], turn, (1, 2))
         return HostBatch(pixels, labels)
 
@@ -87,14 +87,14 @@ class Batches:
     ) -> Iterator[Sent]:
         """Prepares and sends `count` steps at a time, in threads ahead of the device."""
         threads = 1 if self._pixels and self._pixels.in_memory else host.cores()
-        starts = range(first, self._course.steps, count)
+        starts = range(first, self._training.steps, count)
         batches = host.in_threads(lambda start: self.take(start, count), starts, threads)
         return host.prefetched(map(send, batches))
 
     def _episodes(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
-        count = self._course.method.episodes_per_step
+        count = self._training.method.episodes_per_step
         # The test's episodes take the seed itself.
-        drawn = self._course.setting.sample(
+        drawn = self._training.setting.sample(
             self._sizes, self._seed + 2**32, range(steps.start * count, steps.stop * count)
         )
         rows = np.hstack([drawn.support, drawn.queries])
@@ -104,7 +104,7 @@ class Batches:
         domain = np.random.default_rng([self._seed, step]).integers(len(self._counts))
         turns, own = np.divmod(self._epochs[domain][step], self._counts[domain])
         rows = turns * len(self._sources) + sum(self._counts[:domain]) + own
-        rows = rows.repeat(self._course.recipe.members)[None]
+        rows = rows.repeat(self._training.recipe.members)[None]
         return rows, self._labels[rows]
 
     def _cropped(self, crops: list[list[int]]) -> np.ndarray:

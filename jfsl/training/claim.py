@@ -6,13 +6,14 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from jfsl import storage
 from jfsl.errors import InputError
 from jfsl.features.extraction import gather_keys
 from jfsl.features.identity import Outcome, identify, shorten
 from jfsl.models import runs
 from jfsl.runtime import cluster, devices
-from jfsl.training.course import Course
+from jfsl.storage.files import write_bytes
+from jfsl.storage.paths import as_path, earlier_folder, move_folder
+from jfsl.training.plan import Training
 
 _RECORD = "training.json"
 
@@ -23,11 +24,11 @@ class Claim:
     On an accelerator, a new training takes its first steps while the host is still hashing.
     """
 
-    def __init__(self, course: Course) -> None:
-        self._course, self._folder = course, storage.as_path(course.folder)
+    def __init__(self, training: Training) -> None:
+        self._training, self._folder = training, as_path(training.folder)
         self._images: np.ndarray | None = None
         trained_on, validated_on = (
-            [example for part in course.parts[name] for example in part.examples]
+            [example for part in training.parts[name] for example in part.examples]
             for name in ("train", "valid")
         )
         self._sources, self._trained_on = trained_on + validated_on, len(trained_on)
@@ -52,7 +53,7 @@ class Claim:
             self._outcomes.set_exception(error)
 
     def _record(self, images: np.ndarray) -> None:
-        folder, record = self._folder, json.loads(json.dumps(self._course.identity(images)))
+        folder, record = self._folder, json.loads(json.dumps(self._training.identity(images)))
         stale = False
         if (folder / _RECORD).exists():
             earlier = json.loads((folder / _RECORD).read_bytes())
@@ -67,12 +68,12 @@ class Claim:
         if not cluster.index():
             if stale:
                 self._set_aside()
-            storage.write_bytes(folder / _RECORD, json.dumps(record, indent=2).encode())
+            write_bytes(folder / _RECORD, json.dumps(record, indent=2).encode())
         cluster.gather()
 
     def _set_aside(self) -> None:
         """FiLM is of no use once the network under it has been trained further."""
         folder = self._folder
-        kept = storage.earlier_folder(folder.parent.parent) / folder.parent.name / folder.name
-        storage.move_folder(folder, kept)
+        kept = earlier_folder(folder.parent.parent) / folder.parent.name / folder.name
+        move_folder(folder, kept)
         print(f"The network under {folder} has changed. Its earlier FiLM is kept in {kept}")

@@ -16,7 +16,7 @@ from jfsl.models.state import Weights, weights_of, with_weights
 from jfsl.runtime import programs
 from jfsl.training.augmentation import distort, jitter
 from jfsl.training.batches import HostBatch
-from jfsl.training.course import Course
+from jfsl.training.plan import Training
 from jfsl.training.precision import computing_in, default_precision
 
 
@@ -36,16 +36,19 @@ class Input(NamedTuple):
 class Stepper:
     """Batch statistics span the whole batch, so the number of devices changes only the rounding."""
 
-    def __init__(self, course: Course, model: Model) -> None:
-        method, recipe, train = course.method, course.recipe, course.config.train
-        self._method, self._model, self._seed = method, model, course.config.seed
-        self._loss, self._normalisation = course.loss or method.training_loss, recipe.normalisation
+    def __init__(self, training: Training, model: Model) -> None:
+        method, recipe, train = training.method, training.recipe, training.options
+        self._method, self._model, self._seed = method, model, training.seed
+        self._loss, self._normalisation = (
+            training.loss or method.training_loss,
+            recipe.normalisation,
+        )
         self._episode = (recipe.ways * recipe.shots, recipe.ways) if method.episodic else (0, 0)
-        self._optimiser = method.optimiser(train, course.steps)
+        self._optimiser = method.optimiser(train, training.steps)
         self._augment = train.augment and (distort if method.in_bank else jitter)
         self.precision = train.precision or default_precision(model, recipe.size)
         self.mesh = jax.sharding.Mesh(jax.devices(), ("image",))
-        self._teacher = course.teacher()
+        self._teacher = training.teacher()
         self.taught = self._replicated(weights_of(self._teacher) if self._teacher else {})
 
     def start(self) -> State:

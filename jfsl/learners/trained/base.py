@@ -11,8 +11,9 @@ from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Learner, Mask, Scores
+from jfsl.learners.options import TrainOptions
 from jfsl.models.extractors import normalise
-from jfsl.models.layers import Features, Maps
+from jfsl.models.layers import Dense, Features, Maps
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, weights_of, with_weights
 from jfsl.runtime.products import tensor_cores
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
 
 
 Loss = Callable[[Model, Batch, PRNGKeyArray], Array]
-Optimiser = Callable[[Any, int], optax.GradientTransformation]
+Optimiser = Callable[[TrainOptions, int], optax.GradientTransformation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Trained:
         keeps_last: Whether its run holds the last model, and not the best in validation.
         in_bank: Whether it normalises and augments images as SUR's banks do.
         fixed_ways: Whether its head has one output per way.
+        has_rule: Whether sweeps can name its `fit` and `score`. If not, they only validate it.
+        modulates: Whether it trains layers of its own on another run's frozen network.
+        ensemble: Whether its backbone is `train.members` networks.
+        teacher: The method of a run that is trained first, for it to learn from.
+        title: Its runs' name, if that is not its own. It may hold `{members}`.
+        name: The registry sets this.
         extend, fold: Add weights that exist only in training, and fold them into the model's.
     """
 
@@ -80,6 +87,12 @@ class Trained:
     in_bank: bool = False
     fixed_ways: bool = False
     transductive: bool = False
+    has_rule: bool = True
+    modulates: bool = False
+    ensemble: bool = False
+    teacher: str = ""
+    title: str = ""
+    name: str = ""
     extend: Callable[[Weights], Weights] = lambda params: params
     fold: Callable[[Weights], Weights] = lambda params: params
 
@@ -154,18 +167,9 @@ def uniform(key: PRNGKeyArray, fan_in: int, *shape: int) -> Array:
     return jax.random.uniform(key, shape, minval=-1, maxval=1) / fan_in**0.5
 
 
-class Dense(nnx.Module):
-    def __init__(self, kernel: Array, bias: Array | None = None) -> None:
-        self.kernel = nnx.Param(kernel)
-        self.bias = nnx.Param(jnp.zeros(kernel.shape[1]) if bias is None else bias)
-
-    @classmethod
-    def fresh(cls, rngs: nnx.Rngs, inputs: int, outputs: int) -> "Dense":
-        kernel = uniform(rngs.params(), inputs, inputs, outputs)
-        return cls(kernel, uniform(rngs.params(), inputs, outputs))
-
-    def __call__(self, x: Array) -> Array:
-        return x @ self.kernel[...] + self.bias[...]
+def fresh_dense(rngs: nnx.Rngs, inputs: int, outputs: int) -> Dense:
+    kernel = uniform(rngs.params(), inputs, inputs, outputs)
+    return Dense(kernel, uniform(rngs.params(), inputs, outputs))
 
 
 def by_part(

@@ -5,7 +5,6 @@ another domain's network. Both are validated by nearest centroid.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jfsl.learners.base import Labels, Mask, Scores, class_means, inverse_root
+from jfsl.learners.options import TrainOptions
 from jfsl.learners.trained import baseline
 from jfsl.learners.trained.base import Model, Trained
 from jfsl.models.layers import Features
@@ -46,7 +46,7 @@ def score(model: Model, centroids: Features, queries: Features) -> Scores:
     return unit(queries) @ centroids.T
 
 
-def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
+def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     """The rate restarts after each validation."""
     period = optax.cosine_decay_schedule(train.lr, train.check_every)
     sgd = optax.sgd(lambda step: period(step % train.check_every), momentum=0.9)
@@ -57,7 +57,7 @@ def _learns(name: str) -> bool:
     return name.startswith("head/") or "/film/" in name
 
 
-def film_optimiser(train: Any, steps: int) -> optax.GradientTransformation:
+def film_optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     rules = {"learned": optimiser(train, steps), "frozen": optax.set_to_zero()}
 
     def labels(params: Weights) -> dict[str, str]:
@@ -67,6 +67,13 @@ def film_optimiser(train: Any, steps: int) -> optax.GradientTransformation:
 
 
 DOMAIN = Trained(
-    fit, score, CosineHead, baseline.loss, optimiser=optimiser, episodic=False, in_bank=True
+    fit,
+    score,
+    CosineHead,
+    baseline.loss,
+    optimiser=optimiser,
+    episodic=False,
+    in_bank=True,
+    has_rule=False,
 )
-FILM = dataclasses.replace(DOMAIN, optimiser=film_optimiser)
+FILM = dataclasses.replace(DOMAIN, optimiser=film_optimiser, modulates=True)

@@ -1,7 +1,5 @@
 """FEAT (Ye et al. 2020): class means, adapted to each other by one block of attention."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,9 +7,10 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Mask, Scores, class_means
+from jfsl.learners.options import TrainOptions
 from jfsl.learners.trained import base
 from jfsl.learners.trained.base import Batch, Model, closeness, mean_cross_entropy
-from jfsl.models.layers import Features
+from jfsl.models.layers import Dense, Features
 from jfsl.models.runs import Recipe
 
 Sets = Float[Array, "... member dim"]
@@ -23,7 +22,7 @@ class Attention(nnx.Module):
         self.beta, self.temperatures = recipe.beta, tuple(recipe.temperatures)
         kernels = jax.random.normal(rngs.params(), (4, dim, dim)) / dim**0.5
         self.query, self.key, self.value = map(nnx.Param, kernels[:3])
-        self.output = base.Dense(kernels[3], base.uniform(rngs.params(), dim, dim))
+        self.output = Dense(kernels[3], base.uniform(rngs.params(), dim, dim))
         self.norm = nnx.LayerNorm(dim, epsilon=1e-5, rngs=rngs)
         self.drop_attention, self.drop_output = nnx.Dropout(0.1), nnx.Dropout(0.5)
 
@@ -56,7 +55,7 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
     )
 
 
-def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
+def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     def sgd(lr: float) -> optax.GradientTransformation:
         halving = optax.exponential_decay(lr, 4000, 0.5, staircase=True)
         return optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(halving, 0.9, nesterov=True))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jfsl.learners.options import TrainOptions
 from jfsl.learners.trained import domain
 from jfsl.learners.trained.base import Batch, Model, mean_cross_entropy
 
@@ -22,7 +23,7 @@ TEMPERATURE, TEACHERS_SHARE = 5.0, 0.8
 MemberLogits = Float[Array, "member image output"]
 
 
-def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
+def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     """The last quarter of any budget lowers the rate by 10⁴, in the paper's twelve stages."""
 
     def rate(step: Any) -> Array:
@@ -80,5 +81,7 @@ def _pooled(maps: Array) -> Float[Array, "member image dim"]:
 
 CLS = dataclasses.replace(domain.DOMAIN, optimiser=optimiser, in_bank=False)
 DENSE_CLS = dataclasses.replace(CLS, loss=dense_loss)
-ROBUST = dataclasses.replace(CLS, loss=ensemble_loss)
-ROBUST_DIST = dataclasses.replace(CLS, loss=student_loss)
+ROBUST = dataclasses.replace(CLS, loss=ensemble_loss, ensemble=True, title="robust{members}")
+ROBUST_DIST = dataclasses.replace(
+    CLS, loss=student_loss, teacher="robust", title="robust{members}_dist"
+)

@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Mask, Scores, cross_entropy
-from jfsl.learners.trained.base import Batch, Dense, Model, Trained, mean_cross_entropy, uniform
-from jfsl.models.layers import Maps
+from jfsl.learners.trained.base import Batch, Model, Trained, mean_cross_entropy, uniform
+from jfsl.models.layers import Dense, Maps
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, weights_of, with_weights
 

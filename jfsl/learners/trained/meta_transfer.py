@@ -3,8 +3,6 @@
 The kernels stay frozen. It learns a scale per pair of channels, BatchNorm, and the head's start.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,9 +10,10 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from jfsl.learners.base import Labels, Mask, Scores, cross_entropy
-from jfsl.learners.trained.base import Batch, Dense, Model, Trained, by_part, mean_cross_entropy
+from jfsl.learners.options import TrainOptions
+from jfsl.learners.trained.base import Batch, Model, Trained, by_part, mean_cross_entropy
 from jfsl.learners.trained.maml import first_order
-from jfsl.models.layers import Features
+from jfsl.models.layers import Dense, Features
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, under, weights_of
 
@@ -61,7 +60,7 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
     return mean_cross_entropy(score(model, adapted, queries), answers)
 
 
-def optimiser(train: Any, steps: int) -> optax.GradientTransformation:
+def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     def adam(share: float) -> optax.GradientTransformation:
         lr, floor = share * train.lr, share * train.least_lr
         return optax.adam(optax.exponential_decay(lr, 1000, 0.5, staircase=True, end_value=floor))

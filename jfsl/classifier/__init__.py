@@ -1,0 +1,1 @@
+"""FewShotClassifier: fitting one support set, reviewing it, and saving the result."""

@@ -1,0 +1,77 @@
+"""The extractors that a classifier sees photos through."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jfsl.errors import InputError
+from jfsl.features.network import Network, networks_of
+from jfsl.models import specs
+from jfsl.models.extractors import PRETRAINED
+from jfsl.storage.paths import as_path
+
+VIEWS = ("whole", "crop")
+
+
+class ExtractorRecord(NamedTuple):
+    """What a saved classifier knows of an extractor."""
+
+    name: str
+    weights_id: str
+    weights_path: str  # Where the user kept the weights, if not in the usual places.
+    built_in: bool
+
+
+Loaded = tuple[list[Network], tuple[ExtractorRecord, ...]]
+
+
+def load(chosen: Sequence[specs.ExtractorSpec], view: str) -> Loaded:
+    if view not in VIEWS:
+        raise InputError(f"The view is one of {', '.join(VIEWS)}, not {view!r}.")
+    specs.check_available(chosen)
+    networks, records = networks_of(chosen), []
+    if view == "whole":
+        networks = [network.seeing_whole() for network in networks]
+    for spec, network in zip(chosen, networks, strict=True):
+        location = spec.location if isinstance(spec, specs.BuiltIn) else None
+        path = str(as_path(location).absolute()) if location else ""
+        records.append(
+            ExtractorRecord(network.name, network.weights_id, path, location is not None)
+        )
+    return networks, tuple(records)
+
+
+def recorded_specs(
+    records: Sequence[ExtractorRecord], given: Any = None
+) -> list[specs.ExtractorSpec]:
+    """How to load a classifier's extractors again. `given` supplies some or all of them."""
+    own = {spec.block: spec for spec in specs.parse(() if given is None else given)}
+    if strangers := own.keys() - {record.name for record in records}:
+        used = ", ".join(record.name for record in records) or "stored features"
+        raise InputError(f"This classifier uses {used}, not {', '.join(sorted(strangers))}.")
+    return [own.get(record.name) or _built_in(record) for record in records]
+
+
+def reload(
+    records: Sequence[ExtractorRecord], view: str, chosen: Sequence[specs.ExtractorSpec]
+) -> Loaded:
+    networks, found = load(chosen, view)
+    for record, actual in zip(records, found, strict=True):
+        if record.weights_id != actual.weights_id:
+            raise InputError(
+                f"The weights of {record.name} are not those that this classifier was fitted with. "
+                f"Loader the same ones (--extractors {record.name}=FILE), or fit it again."
+            )
+    return networks, found
+
+
+def _built_in(record: ExtractorRecord) -> specs.ExtractorSpec:
+    # Importing a module that a file names would let the file run code.
+    if not (record.built_in and re.sub(r"@\d+$", "", record.name) in PRETRAINED):
+        raise InputError(
+            f"This classifier uses the extractor '{record.name}', which is not built in. Pass it "
+            "with --extractors, or as extractors= to load()."
+        )
+    at_hand = record.weights_path and Path(record.weights_path).exists()
+    return specs.parse([f"{record.name}={record.weights_path}" if at_hand else record.name])[0]

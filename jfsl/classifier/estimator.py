@@ -1,0 +1,155 @@
+"""FewShotClassifier: scikit-learn's interface to the sweeps' learners."""
+
+import numbers
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from jfsl.classifier import saved
+from jfsl.classifier.embedder import recorded_specs
+from jfsl.classifier.model import Model, fit_features, fit_images
+from jfsl.data.dataset import Dataset
+from jfsl.data.features import Block
+from jfsl.data.readers.stored import read_blocks
+from jfsl.data.sources import image_sources, open_path
+from jfsl.errors import InputError, some
+from jfsl.features.extraction import features_of
+from jfsl.learners.base import Blocks
+from jfsl.storage.paths import as_path
+
+_ENOUGH = 2000  # So many held-out groups fix the accuracy to two points. Further folds are skipped.
+
+
+class FewShotClassifier(ClassifierMixin, BaseEstimator):
+    """Classifies photos from a few examples of each class.
+
+    Args:
+        extractors: As for `jfsl.extract`. By default, dinov2_small and resnet18.
+        method: Any method of the sweeps, `package.module:name`, or a `Learner`.
+        view: "whole" sees all of a photo; "crop" sees the papers' centre crop.
+
+    Attributes:
+        classes_: The labels, sorted, in the order of `predict_proba`'s columns.
+        extractor_shares_: How much each extractor counts, by name. They sum to 1.
+        held_out_: The `accuracy` to expect, and the `low` and `high` ends of its 95% interval, from
+            0 to 1. It is None if no class has two unrelated examples.
+    """
+
+    def __init__(self, extractors: Any = None, method: Any = "ridge", view: str = "whole") -> None:
+        self.extractors = extractors
+        self.method = method
+        self.view = view
+
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """Fits class folders or a CSV of labels, or images or stored features `X` with labels `y`.
+
+        Examples with the same value in `groups`, such as a patient, are held out together.
+        """
+        if y is None:
+            dataset = _labelled(X)
+            X, y = _content(dataset), dataset.labels
+            groups = dataset.groups_of(dataset.examples) if groups is None else groups
+        elif isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+            column_or_1d(y, warn=True)
+        if _is_features(X):
+            features = self._checked(X, reset=True)
+            return self._adopt(fit_features(features, y, self.method, groups, _ENOUGH).model)
+        options = self.method, self.extractors, self.view, groups, _ENOUGH
+        return self._adopt(fit_images(image_sources(X), y, *options).model)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most likely class of each image, or of each row of stored features."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability for each image, with the columns in the order of `classes_`."""
+        blocks = self._blocks(X)
+        return self.model_.probabilities(blocks)
+
+    def is_unfamiliar(self, X: Any) -> np.ndarray:
+        """Whether each image is like none of the examples."""
+        blocks = self._blocks(X)
+        return self.model_.unfamiliar(blocks)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy on class folders or a CSV of labels, or on `X` with labels `y`."""
+        if y is None:
+            check_is_fitted(self)
+            known = [str(label) for label in self.classes_]
+            dataset = _labelled(X, known)
+            if not dataset.classes.keys() & known:
+                found = some(dataset.classes)
+                raise InputError(f"{X} has the classes {found}; the classifier has {some(known)}.")
+            guesses = self.predict(_content(dataset)).astype(str)
+            return float(np.average(guesses == dataset.labels, weights=sample_weight))
+        return float(super().score(X, y, sample_weight))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which holds no photos and no code."""
+        check_is_fitted(self)
+        saved.save(self.model_, Path(path).expanduser())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], extractors: Any = None, method: Any = None) -> Self:
+        """Opens a saved classifier. Pass any extractor or method of your own that it uses."""
+        model = saved.load(Path(path).expanduser(), extractors, method)
+        given = tuple(spec.given for spec in recorded_specs(model.extractors, extractors)) or None
+        method = model.solver.method.name if method is None else method
+        return cls(given, method, model.view or "whole")._adopt(model)
+
+    def _adopt(self, model: Model) -> Self:
+        self.model_ = model
+        self.classes_, self.held_out_ = model.classes, model.held_out
+        self.extractor_shares_ = dict(zip(model.solver.widths, model.shares.tolist(), strict=True))
+        return self
+
+    def _blocks(self, X: Any) -> Blocks:
+        check_is_fitted(self)
+        if self.model_.networks and not isinstance(X, Mapping):
+            X = features_of(self.model_.networks, image_sources(X), cache_arrays=False)
+        elif not _is_features(X):
+            raise InputError(
+                "This classifier was fitted on stored features, and takes only those. Reshape your "
+                "data to one row per example."
+            )
+        return self.model_.blocks_of(self._checked(X, reset=False))
+
+    def _checked(self, X: Any, reset: bool) -> Any:
+        """One table gets scikit-learn's own checks."""
+        if isinstance(X, Mapping) and not scipy.sparse.issparse(X):  # Some are dictionaries too.
+            return X
+        try:
+            return Block.of(validate_data(self, X, reset=reset), getattr(X, "spec", None))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+
+def _labelled(source: Any, known: Collection[str] = ()) -> Dataset:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            "Give labels, or a folder of class folders, or a CSV of labels. Anything else "
+            "requires y to be passed, but the target y is None."
+        )
+    return open_path(as_path(source), known)
+
+
+def _content(dataset: Dataset) -> Any:
+    return read_blocks(dataset) if dataset.blocks else dataset.examples
+
+
+def _is_features(X: Any) -> bool:
+    """Named blocks, or one row of numbers per example."""
+    if isinstance(X, Mapping) or scipy.sparse.issparse(X):
+        return True
+    if isinstance(X, list | tuple):
+        return bool(X) and isinstance(X[0], list | tuple | np.ndarray) and np.ndim(X[0]) == 1
+    if not hasattr(X, "__array__") or (table := np.asarray(X)).ndim != 2:
+        return False
+    return table.dtype.kind in "fiubc" or isinstance(table.flat[-1], numbers.Number)

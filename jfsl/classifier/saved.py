@@ -1,0 +1,123 @@
+"""A classifier on disk: one safetensors file, with a JSON header and no code."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jfsl.classifier import embedder
+from jfsl.classifier.model import Model
+from jfsl.classifier.review import HeldOut
+from jfsl.classifier.similarity import Familiarity
+from jfsl.classifier.solver import Solver
+from jfsl.errors import InputError
+from jfsl.learners.registry import LEARNERS, Method, find_method
+from jfsl.storage.files import write_bytes
+from jfsl.storage.formats import CLASSIFIER
+
+
+def save(model: Model, path: Path) -> None:
+    method = model.solver.method
+    classes = [c.item() if isinstance(c, np.generic) else c for c in model.classes.tolist()]
+    if not all(isinstance(label, str | int | float) for label in classes):
+        raise InputError(f"Only text and numbers can be saved as labels, not {classes[0]!r}.")
+    header = {
+        "method": method.name,
+        "built_in_method": method.built_in,
+        "widths": model.solver.widths,
+        "classes": classes,
+        "class_dtype": model.classes.dtype.str,
+        "extractors": [record._asdict() for record in model.extractors],
+        "view": model.view,
+        "settings": _plain(model.solver.params) if method.built_in else None,
+        "trusted": sorted(model.solver.trusted),
+        "held_out": model.held_out,
+    }
+    arrays = {
+        "counts": model.counts,
+        "shares": model.shares,
+        "centroids": model.familiarity.centroids,
+        "thresholds": model.familiarity.thresholds,
+        **{
+            name: np.frombuffer(b"".join(getattr(model, name)), np.uint8).reshape(-1, 16)
+            for name in ("example_keys", "example_rows")
+        },
+        **{_name(place): leaf for place, leaf in jax.tree.leaves_with_path(model.state)},
+    }
+    write_bytes(path, CLASSIFIER.to_bytes(header, arrays))
+
+
+def load(path: Path, extractors: Any = None, method: Any = None) -> Model:
+    """Users' own extractors and methods must be passed in: a file never causes an import."""
+    with _open(path) as (header, arrays):
+        model = _assemble(header, dict(arrays), _method(header, method))
+    model.load_networks(extractors)
+    return model
+
+
+def class_names(path: Path) -> list[str]:
+    with _open(path) as (header, _):
+        return list(map(str, header["classes"]))
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"There is no classifier file at {path}.")
+    return CLASSIFIER.open(path)
+
+
+def _plain(params: Any) -> Any:
+    """A named tuple of settings, or one for each block, as JSON."""
+    if isinstance(params, dict):
+        return {name: _plain(own) for name, own in params.items()}
+    return params and params._asdict()
+
+
+def _with_settings(params: Any, stored: Any) -> Any:
+    if stored is None:
+        return params
+    if isinstance(params, dict):
+        return {name: _with_settings(own, stored[name]) for name, own in params.items()}
+    return params._replace(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+
+
+def _method(header: dict[str, Any], given: Any) -> Method:
+    if header["built_in_method"]:
+        return LEARNERS[header["method"]]
+    if given is None:
+        raise InputError(
+            f"This classifier uses the method '{header['method']}', which is not built in. Pass it "
+            "with --method, or as method= to load()."
+        )
+    return find_method(given)
+
+
+def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Method) -> Model:
+    task = method, header["widths"], len(header["classes"]), frozenset(header["trusted"])
+    solver = Solver(*task, _with_settings(Solver(*task).params, header["settings"]))
+
+    def stored(place: Any, expected: Any) -> jax.Array:
+        array = arrays[_name(place)]
+        # Our heads take their sizes from their arrays, whatever today's settings would give.
+        if array.shape != expected.shape and not (method.built_in and array.ndim == expected.ndim):
+            raise ValueError(f"{_name(place)} has shape {array.shape}, not {expected.shape}")
+        return jax.device_put(array)
+
+    return Model(
+        solver,
+        jax.tree.map_with_path(stored, solver.state_shapes(int(arrays["counts"].sum()))),
+        np.array(header["classes"], header["class_dtype"]),
+        arrays["counts"],
+        arrays["shares"],
+        Familiarity(arrays["centroids"], arrays["thresholds"]),
+        header["held_out"] and HeldOut(*header["held_out"]),
+        tuple(key.tobytes() for key in arrays["example_rows"]),
+        tuple(embedder.ExtractorRecord(**record) for record in header["extractors"]),
+        header["view"],
+        tuple(key.tobytes() for key in arrays["example_keys"]),
+    )
+
+
+def _name(place: Any) -> str:
+    return jax.tree_util.keystr(place, simple=True, separator="/")

@@ -1,0 +1,5 @@
+import sys
+
+from jfsl.cli import main
+
+sys.exit(main())

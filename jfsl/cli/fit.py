@@ -1,0 +1,92 @@
+"""jfsl fit: learns from class folders, and says how far the result can be trusted."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jfsl.classifier import saved
+from jfsl.classifier.model import Model, fit_features, fit_images
+from jfsl.classifier.review import Review
+from jfsl.cli.outputs import check_output
+from jfsl.data.readers.stored import read_blocks
+from jfsl.data.sources import open_paths
+from jfsl.features.identity import describe_copies
+from jfsl.models.specs import pretraining, spelled_out
+from jfsl.report.terminal import print_table
+from jfsl.storage.formats import CLASSIFIER
+
+
+def run(
+    support: Sequence[Path], output: Path, extractors: str | None, method: str, view: str
+) -> None:
+    check_output(output, "a classifier", CLASSIFIER.describes)
+    dataset = open_paths(support)
+    print(dataset.describe(), flush=True)
+    examples, labels = dataset.examples, dataset.labels
+    if dataset.blocks:
+        features = read_blocks(dataset, spelled_out(extractors or ()))
+        names = [f"row {example}" for example in examples]
+        del dataset  # It holds a second copy of the features.
+        model, groups, held_out = fit_features(features, labels, method)
+    else:
+        given, names = dataset.groups_of(examples), list(map(str, examples))
+        model, groups, held_out = fit_images(examples, labels, method, extractors, view, given)
+        if copies := describe_copies(model.example_keys, examples):
+            print(copies)
+    saved.save(model, output)
+    _print_classes(model, held_out)
+    _print_accuracy(model, groups, held_out)
+    if held_out:
+        _print_suspects(model, held_out, names)
+    _print_shares(model)
+    print(f"Saved {output}")
+
+
+def _print_classes(model: Model, held_out: Review | None) -> None:
+    rows = []
+    for index, (label, count) in enumerate(zip(model.classes, model.counts, strict=True)):
+        right = held_out.guesses[held_out.labels == index] == index if held_out else ()
+        rows.append((label, count, f"{sum(right)} of {len(right)}" if len(right) else "-"))
+    print_table(("class", "examples", "right when held out"), rows)
+
+
+def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -> None:
+    if held_out is None or model.held_out is None:
+        print(
+            "No held-out accuracy: that needs two examples of a class that are not related. Where "
+            "different photos look like copies, give each a group in a CSV file."
+        )
+        return
+    accuracy, low, high = model.held_out
+    print(
+        f"Held-out accuracy: {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; the mean over "
+        f"classes, on {len(held_out.rows):,} examples; chance is {1 / len(model.classes):.1%})"
+    )
+    if related := len(groups) - len(np.unique(groups)):
+        print(f"{related:,} example(s) are related to others, and were held out with them.")
+
+
+def _print_suspects(model: Model, held_out: Review, names: Sequence[str]) -> None:
+    rows = [
+        (
+            names[held_out.rows[place]],
+            model.classes[held_out.labels[place]],
+            model.classes[held_out.guesses[place]],
+            f"{held_out.guess_probabilities[place]:.0%}",
+        )
+        for place in held_out.suspects
+    ]
+    if rows:
+        print(f"{len(rows):,} example(s) may be mislabelled:")
+        print_table(("example", "filed under", "looks like", "probability"), rows, words=3)
+    else:
+        print("No example looks mislabelled.")
+
+
+def _print_shares(model: Model) -> None:
+    rows = [
+        (name, pretraining(name) or "-", f"{share:.0%}")
+        for name, share in zip(model.solver.widths, model.shares, strict=True)
+    ]
+    print_table(("extractor", "trained on", "counts for"), rows, words=2)

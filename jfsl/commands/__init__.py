@@ -1,1 +1,0 @@
-"""What the jfsl command does, one file per subcommand."""

@@ -1,0 +1,1 @@
+"""The datasets that have names: their downloads, layouts and splits."""

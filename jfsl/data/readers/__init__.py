@@ -1,0 +1,1 @@
+"""Readers of users' own folders, tables and stored features."""

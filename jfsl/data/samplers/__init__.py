@@ -1,0 +1,1 @@
+"""Samplers, which draw episodes as indices into a dataset's listing."""

@@ -1,0 +1,188 @@
+"""Episodes as seeded indices into a dataset's listing."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt32, UInt64
+
+from jfsl.data.dataset import Dataset
+from jfsl.errors import InputError, some
+
+MAX_SUPPORT = 50_000
+MAX_SCORES = 200_000_000  # Queries × ways in one episode.
+
+
+class Padding(NamedTuple):
+    """One size of episode that programs are compiled for."""
+
+    ways: range  # The real numbers of classes that it serves. It has room for the last.
+    support: int
+    queries: int
+
+
+class Episodes(NamedTuple):
+    """A batch of episodes. Padding is False in the masks, and may point at any example.
+
+    A query whose label is −1 is left out of the score.
+    """
+
+    support: Int[np.ndarray, "episode support"]
+    support_labels: Int[np.ndarray, "episode support"]
+    support_mask: Bool[np.ndarray, "episode support"]
+    queries: Int[np.ndarray, "episode query"]
+    query_labels: Int[np.ndarray, "episode query"]
+    query_mask: Bool[np.ndarray, "episode query"]
+    class_mask: Bool[np.ndarray, "episode way"]
+    seeds: UInt32[np.ndarray, "episode 2"]  # For the learner's initialisation.
+
+    def take(self, rows: np.ndarray | int) -> "Episodes":
+        return Episodes(*(field[rows] for field in self))
+
+    def shuffled(self) -> "Episodes":
+        """Orders the real queries by a hash of seed and image, so that a place betrays no label."""
+        ranks = self.queries.astype(np.uint32) + self.seeds[:, :1]
+        for factor in (0x7FEB352D, 0x846CA68B, 0x9E3779B1):
+            ranks = (ranks ^ (ranks >> 15)) * np.uint32(factor) + self.seeds[:, 1:]
+        # Sorting each rank with its place is several times as fast as a stable `argsort`.
+        ranks = np.where(self.query_mask, ranks >> 1, 2**31).astype(np.uint64) << 32
+        ranks |= np.arange(ranks.size, dtype=np.uint64).reshape(ranks.shape)
+        order = np.sort(ranks).astype(np.uint32)
+        queries, labels = (field.take(order) for field in (self.queries, self.query_labels))
+        return self._replace(queries=queries, query_labels=labels)
+
+    def trim(self, padding: Padding) -> "Episodes":
+        sizes = (*[padding.support] * 3, *[padding.queries] * 3, padding.ways[-1], None)
+        return Episodes(*(field[:, :size] for field, size in zip(self, sizes, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    ways: int
+    shots: int
+    queries: int = 15
+    varies: ClassVar[bool] = False  # Whether each episode has ways and shots of its own.
+
+    def __str__(self) -> str:
+        return f"{self.ways}-way {self.shots}-shot"
+
+    @property
+    def cells(self) -> tuple[int | str, int | str]:
+        """The ways and shots, as tables give them."""
+        return self.ways, self.shots
+
+    @property
+    def paddings(self) -> list[Padding]:
+        """An episode runs at the first of these that holds it. The last holds any."""
+        ways = self.ways
+        return [Padding(range(ways, ways + 1), ways * self.shots, ways * self.queries)]
+
+    def within(self, dataset: Dataset) -> "Setting":
+        """The setting as the dataset's protocol allows it, once it has been checked."""
+        room = dataset.most_per_class - self.shots
+        allowed = dataclasses.replace(self, queries=room) if 0 < room < self.queries else self
+        allowed.check(dataset)
+        return allowed
+
+    def check(self, dataset: Dataset) -> None:
+        """Refuses a setting that the dataset cannot fill."""
+        if self.ways < 2 or self.shots < 1 or self.queries < 1:
+            raise InputError(f"An episode needs at least 2 ways, 1 shot and 1 query, not {self!r}.")
+        if self.ways * self.shots > MAX_SUPPORT or self.ways**2 * self.queries > MAX_SCORES:
+            raise InputError(
+                f"{self} episodes with {self.queries} queries are past the limit of "
+                f"{MAX_SUPPORT:,} support images or {MAX_SCORES:,} query scores."
+            )
+        name = dataset.title
+        if self.ways > len(dataset.classes):
+            raise InputError(
+                f"{self.ways} ways need {self.ways} classes, but {name} has "
+                f"{len(dataset.classes)}. Ask for fewer ways."
+            )
+        need = self.shots + self.queries
+        short = sorted((len(v), k) for k, v in dataset.classes.items() if len(v) < need)
+        if short:
+            raise InputError(
+                f"{self.shots} shot(s) and {self.queries} queries need {need} images of every "
+                f"class, but in {name} {some((f'{k!r} has {n}' for n, k in short), 20)}. "
+                "Add images, or ask for fewer shots or queries."
+            )
+
+    def sample(self, sizes: Int[np.ndarray, " class"], seed: int, numbers: range) -> Episodes:
+        """Draws these episodes of the endless sequence that the seed and the setting define.
+
+        Classes and images are uniform without replacement. Fewer queries give a subset of the
+        same episode.
+        """
+        per_class = self.shots + self.queries
+        bits = random_bits([seed, self.ways, self.shots], numbers, (2 + per_class) * self.ways)
+        bits = bits.reshape(len(numbers), -1, self.ways).swapaxes(0, 1)
+        classes = without_replacement(bits[1].T, np.array(len(sizes))).T
+        starts = np.cumsum(sizes) - sizes
+        images = (starts[classes] + without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
+        images = images.reshape(len(numbers), -1)
+        labels = np.broadcast_to(
+            np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape
+        )
+        mask = np.broadcast_to(True, images.shape)
+        parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
+        support, queries = zip(*parts, strict=True)
+        seeds = bits[0, :, :2].astype(np.uint32)
+        return Episodes._make([*support, *queries, mask[:, : self.ways], seeds]).shuffled()
+
+
+class WholeClasses(Setting):
+    """The classes of the 1-shot episodes, with all of their images as support.
+
+    `shots` is the largest class's size, and smaller ones are padded. The queries are placeholders.
+    """
+
+    def __str__(self) -> str:
+        return f"{self.ways}-way with whole classes"
+
+    def check(self, dataset: Dataset) -> None:
+        Setting(self.ways, 1, 1).check(dataset)
+        if self.ways * self.shots > MAX_SUPPORT:
+            raise InputError(
+                f"{self} on {dataset.name} is past the limit of {MAX_SUPPORT:,} support images. "
+                "Set max_per_class."
+            )
+
+    def sample(self, sizes: Int[np.ndarray, " class"], seed: int, numbers: range) -> Episodes:
+        few, ends = Setting(self.ways, 1, 1).sample(sizes, seed, numbers), np.cumsum(sizes)
+        classes = np.tile(np.searchsorted(ends, few.support, "right"), self.shots)
+        shot = np.arange(self.shots).repeat(self.ways)
+        real = shot < sizes[classes]
+        return few._replace(
+            support=(ends - sizes)[classes] + shot * real,
+            support_labels=np.tile(few.support_labels, self.shots),
+            support_mask=real,
+        )
+
+
+def random_bits(
+    seeds: list[int], numbers: range, count: int
+) -> UInt64[np.ndarray, "episode count"]:
+    """NumPy keeps a bit generator's raw stream the same across versions, unlike its samplers."""
+    key = np.random.SeedSequence(seeds).generate_state(2, np.uint64)
+    stream, rows = np.random.Philox(key=key), []
+    state: Any = stream.state
+    for number in numbers:  # Setting the counter costs a tenth of a new generator.
+        state["state"]["counter"][2] = number
+        stream.state = state
+        rows.append(stream.random_raw(count))
+    return np.stack(rows)
+
+
+def without_replacement(
+    bits: UInt64[np.ndarray, "draw ..."], population: Int[np.ndarray, "..."]
+) -> Int[np.ndarray, "draw ..."]:
+    """Decodes a Lehmer code, whose cost does not grow with the population.
+
+    Draws past the population's end mean nothing.
+    """
+    taken = np.arange(len(bits)).reshape(-1, *[1] * (bits.ndim - 1))
+    picks = (bits % np.maximum(population - taken, 1).astype(np.uint64)).astype(np.int32)
+    for draw in reversed(range(len(bits) - 1)):
+        picks[draw + 1 :] += picks[draw + 1 :] >= picks[draw]
+    return picks

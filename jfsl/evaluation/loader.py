@@ -1,0 +1,131 @@
+"""Gives a learner its input for a chunk of episodes, by the cheapest route that fits in memory."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jfsl.evaluation.table import FeatureTable
+from jfsl.learners.base import Blocks, Learner
+from jfsl.runtime import devices, host, programs
+
+Rows = Int[Array, " image"]
+# Fetching one feature from memory takes about as long as this many multiply-adds.
+_GATHER_COST = 60
+
+
+def direct_cost(episodes: int, support: int, queries: int) -> int:
+    """The multiply-adds per feature that inner products take without a Gram matrix."""
+    return episodes * (support + queries) * (support + _GATHER_COST)
+
+
+def from_blocks(learner: Learner, blocks: Blocks, support: Rows, queries: Rows) -> tuple[Any, Any]:
+    """One episode's input, from transformed blocks."""
+    own, others = (tuple(_take(block, rows) for block in blocks) for rows in (support, queries))
+    return learner.present(own, own), learner.present(others, own)
+
+
+def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[Any, Any]:
+    own, others = (tuple(map(learner.transform, blocks)) for blocks in (support, queries))
+    return learner.present(own, own), learner.present(others, own)
+
+
+class _Products(NamedTuple):
+    """As they are fastest to gather: the Gram matrices' support rows, at an episode's images."""
+
+    rows: tuple[Float[Array, "support image"], ...]
+
+
+def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -> _Products:
+    images = jnp.concatenate([support, queries])
+    return _Products(tuple(_take(gram, (support[:, None], images)) for gram in grams))
+
+
+def unpack(learner: Learner, supplied: Any) -> tuple[Any, Any]:
+    """One episode's input. Inside the learner's program, transposing it costs nothing."""
+    if not isinstance(supplied, _Products):
+        return supplied
+    own = tuple(rows[:, : len(rows)] for rows in supplied.rows)
+    others = tuple(rows[:, len(rows) :].T for rows in supplied.rows)
+    return (own[0], others[0]) if learner.input == "products" else (own, others)
+
+
+def _take(array: Array, index: Any) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def grams_pay(learner: Learner, table: FeatureTable, cost: int) -> bool:
+    grams = 1 if learner.input == "products" else len(table.widths)
+    # Summing the blocks' products needs room for one more matrix.
+    fit = 4 * (grams + 1) * table.rows**2 < devices.memory_budget()
+    return learner.takes_products and table.rows**2 < cost and fit
+
+
+class Loader:
+    """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk."""
+
+    def __init__(
+        self, learner: Learner, table: FeatureTable, cost: int, compiler: programs.Compiler
+    ):
+        self.learner, self._table, self._compiler = learner, table, compiler
+        self._use_grams = grams_pay(learner, table, cost)
+        fits = 4 * table.rows * sum(table.widths.values()) < devices.memory_budget()
+        self.resident = self._use_grams or fits
+        self._held: Blocks = ()
+        if self.resident:
+            route = _from_grams if self._use_grams else from_blocks
+            batched = jax.vmap(functools.partial(route, learner), in_axes=(None, 0, 0))
+            self.gather = devices.spread(batched, shared=1)
+        else:
+            self.gather = devices.spread(jax.vmap(functools.partial(_from_rows, learner)))
+
+    def bytes_per_episode(self, images: int) -> int:
+        """The memory that gathering takes, besides the learner's input itself."""
+        return 0 if self._use_grams else 4 * images * sum(self._table.widths.values())
+
+    def load(self) -> None:
+        """Puts on the device what stays there, unless that has been done."""
+        if self._held or not self.resident:
+            return
+        held: Any = map(self._read_whole, self._table.widths)
+        if not devices.on_cpu():  # Reading takes longer than all that an accelerator does with it.
+            held = host.in_threads(self._read_whole, self._table.widths, min(host.cores(), 4))
+        if self._use_grams:
+            held = (self._compiler(_gram, block) for block in held)
+            if self.learner.input == "products":
+                held = [functools.reduce(self._add, held)]
+        self._held = _settled(devices.replicate(tuple(held)))
+
+    def unload(self) -> None:
+        self._held = ()
+
+    def __call__(self, support: np.ndarray, queries: np.ndarray) -> Any:
+        """A chunk's inputs, for `unpack`."""
+        if self.resident:
+            return self._compiler(self.gather, self._held, support, queries)
+        return self._compiler(self.gather, self._read(support), self._read(queries))
+
+    def _read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        read = self._table.read
+        return tuple(
+            read(name, rows.ravel()).reshape(*rows.shape, -1) for name in self._table.widths
+        )
+
+    def _read_whole(self, name: str) -> Array:
+        block = self._table.read(name, np.arange(self._table.rows))
+        return _settled(self._compiler(self.learner.transform, block))
+
+    def _add(self, total: Array, gram: Array) -> Array:
+        return _settled(self._compiler(jnp.add, total, gram))
+
+
+def _settled(arrays: Any) -> Any:
+    """Reading ahead of a CPU would only fill the memory that the two share."""
+    return jax.block_until_ready(arrays) if devices.on_cpu() else arrays
+
+
+def _gram(block: Array) -> Array:
+    return block @ block.T

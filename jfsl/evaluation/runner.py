@@ -1,0 +1,166 @@
+"""Runs a learner on many episodes: one `vmap`, one `jit`, and chunks that fit the devices."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jfsl.data.samplers.episodes import Episodes
+from jfsl.evaluation.loader import Loader, from_blocks, unpack
+from jfsl.learners.base import Learner, Mask, Task
+from jfsl.learners.ensembles import ENSEMBLES
+from jfsl.runtime import devices, host, programs
+from jfsl.runtime.hashing import digest
+from jfsl.storage.memo import remembered
+
+MAX_CHUNK = 1024
+# A CPU batches small episodes while they stay in its cache. It takes larger ones in turn, where a
+# chunk only spreads the cost of a call, and a batch axis would cost copies of every matrix.
+_SMALL_EPISODE_BYTES, _BATCHED_BYTES, _IN_TURN_BYTES = 2**20, 8 * 2**20, 32 * 2**20
+# Passes over this much take milliseconds, beside which launching their kernels costs nothing.
+_ACCELERATOR_BYTES = 8 * 2**30
+# While it is fitted, a state has a gradient, two moments and some scratch space beside it.
+_STATE_COPIES = 6
+
+
+class Runner:
+    """A learner on episodes of one shape.
+
+    Each episode gives one row of `outcomes`: an accuracy per result, which is NaN if any score was
+    not finite, and then the learner's selection if it has one. A learner has one result, one per
+    variant, or one per block followed by one per ensemble.
+
+    A learner of ours has a `name`, under which what tracing it revealed is remembered.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        widths: Mapping[str, int],
+        ways: int,
+        example: Episodes,
+        name: str = "",
+        trusted: frozenset[str] = frozenset(),
+    ) -> None:
+        self._learner, self._widths = learner, widths
+        self._params = learner.params(Task(ways, tuple(widths), trusted))
+        self.weights = devices.replicate(learner.weights)
+        episode = example.take(0)
+        self._images = len(episode.support) + len(episode.queries)
+        causes = (name, self._params, widths, [field.shape for field in episode])
+        key, self._in_turn, self._bytes = remembered(
+            lambda: self._trace(episode), *causes, programs.settings()
+        )
+        self.key = bytes.fromhex(key)
+        self.solve_chunk = devices.spread(self._solve, shared=1)
+
+    def _trace(self, episode: Episodes) -> tuple[str, bool, int]:
+        learner, shape = self._learner, jax.ShapeDtypeStruct
+        blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
+
+        def from_features(blocks: Any, episode: Any, weights: Any) -> tuple[Array, Any]:
+            blocks = tuple(learner.transform(block) for block in blocks)
+            inputs = from_blocks(learner, blocks, episode.support, episode.queries)
+            state = self._fit(weights, inputs[0], episode)
+            return self._judge(weights, state, inputs[1], episode), (
+                inputs,
+                [state] * _STATE_COPIES,
+            )
+
+        # The program itself identifies the learner, so any edit that matters changes the key.
+        lowered = programs.lower(
+            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights)
+        )
+        held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
+        # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
+        # Two at once can take every thread and hang, so such learners take episodes in turn.
+        unbatched = held > _SMALL_EPISODE_BYTES or "@lapack_" in lowered.as_text()
+        key = digest(lowered, *jax.tree.leaves(learner.weights))
+        return key.hex(), devices.on_cpu() and unbatched, int(held)
+
+    def outcomes(
+        self, episodes: Episodes, loader: Loader, compiler: programs.Compiler, most: int
+    ) -> Iterator[Float[np.ndarray, "episode column"]]:
+        """Yields the episodes' rows in order, about `most` or fewer at a time."""
+        parts, budget = jax.local_device_count(), devices.memory_budget()
+        size, workers = self.layout(loader, -(-most // parts), budget)
+        done, count = 0, len(episodes.seeds)
+        if count:
+            loader.load()
+
+        def run(start: int) -> np.ndarray:
+            # The last chunk repeats an episode, so that one program serves all of them.
+            chunk = episodes.take(np.arange(start, start + size * parts).clip(max=count - 1))
+            arguments = self.weights, loader(chunk.support, chunk.queries), chunk
+            program = compiler.compiled(self.solve_chunk, *arguments)
+            if size > 1:  # Only the compiler knows what the activations take.
+                programs.check_fits(program, budget // workers)
+            return np.asarray(program(*arguments))[: count - start]
+
+        while done < count:
+            try:
+                with host.single_threaded_blas() if devices.on_cpu() else contextlib.nullcontext():
+                    for rows in host.in_threads(run, range(done, count, size * parts), workers):
+                        done += len(rows)
+                        yield rows
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error) or size == workers == 1:
+                    raise
+                size, workers = programs.smaller_batch(size, error), workers if size > 1 else 1
+
+    def layout(self, loader: Loader, most: int, budget: int) -> tuple[int, int]:
+        """How many episodes a chunk holds on each device, and how many chunks run at once."""
+        each = self._bytes + loader.bytes_per_episode(self._images)
+        fitting, most = max(budget // each, 1), max(most, 1)
+        if devices.on_cpu():
+            # Each chunk keeps about one core busy.
+            room = _IN_TURN_BYTES if self._in_turn else _BATCHED_BYTES
+            workers = min(max(host.cores() // jax.local_device_count(), 1), fitting)
+            size = min(room // each, fitting // workers, most // workers, MAX_CHUNK)
+            # Powers of two let other runs reuse the compiled program.
+            return 1 << (max(size, 1).bit_length() - 1), workers
+        # The host prepares one chunk while the devices run another.
+        workers = min(2, fitting)
+        largest = max(min(_ACCELERATOR_BYTES // each, fitting // workers, MAX_CHUNK), 1)
+        # Equal chunks leave the last one next to no repeats.
+        return math.ceil(most / math.ceil(most / largest)), workers
+
+    def _solve(self, weights: Any, *chunk: Any) -> Array:
+        def outcome(inputs: tuple[Any, Episodes]) -> Array:
+            (support, queries), episode = unpack(self._learner, inputs[0]), inputs[1]
+            return self._judge(weights, self._fit(weights, support, episode), queries, episode)
+
+        return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
+
+    def _arguments(self, weights: Any) -> Any:
+        return self._params if weights is None else weights
+
+    def _fit(self, weights: Any, support: Any, episode: Any) -> Any:
+        key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
+        mask = Mask(episode.support_mask, episode.class_mask)
+        return self._learner.fit(
+            self._arguments(weights), key, support, episode.support_labels, mask
+        )
+
+    def _judge(self, weights: Any, state: Any, queries: Any, episode: Any) -> Array:
+        learner, params, real = self._learner, self._arguments(weights), episode.query_mask
+        padded = Task(len(episode.class_mask), tuple(self._widths))
+        scores = learner.scores(params, state, queries, real, padded)
+        scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
+        scores = jnp.where(episode.class_mask, scores, -jnp.inf)
+        if learner.per_block:
+            scores = jnp.vstack(
+                [scores, *(combine(scores)[None] for combine in ENSEMBLES.values())]
+            )
+        right = jnp.where(
+            jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels
+        )
+        scored = real & (episode.query_labels >= 0)
+        accuracies = jnp.where(scored, right, 0).sum(-1) / scored.sum()
+        selection = [learner.selection(params, state)] if learner.selection else []
+        return jnp.hstack([accuracies, *selection]).astype(np.float32)

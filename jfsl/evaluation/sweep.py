@@ -1,0 +1,138 @@
+"""What a sweep will run, checked before any heavy work."""
+
+import dataclasses
+import functools
+import itertools
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jfsl.data.dataset import Dataset
+from jfsl.data.samplers.episodes import Episodes, Setting
+from jfsl.data.samplers.variable import Variable
+from jfsl.errors import InputError, unknown
+from jfsl.learners.registry import Method
+from jfsl.models.runs import Run
+from jfsl.models.specs import ExtractorSpec
+from jfsl.runtime import host
+from jfsl.runtime.hashing import digest
+
+MAX_EPISODES = 10_000_000
+SAMPLERS = ("fixed", "meta_dataset")
+_INDICES_PER_PAGE, _INDICES_PER_PART = 2**20, 2**17
+
+
+def choose_settings(
+    sampler: str, ways: Sequence[int], shots: Sequence[int], queries: int
+) -> tuple[Setting, ...]:
+    if sampler not in SAMPLERS:
+        raise unknown("sampler", sampler, SAMPLERS)
+    if sampler == "meta_dataset":
+        return (Variable(),)
+    if not (ways and shots):
+        raise InputError("Give at least one value each for ways and shots.")
+    _check_integers(*ways, *shots, queries)
+    pairs = dict.fromkeys(itertools.product(ways, shots))
+    return tuple(Setting(int(n), int(k), int(queries)) for n, k in pairs)
+
+
+def check_sampling(count: int, seed: int) -> None:
+    _check_integers(count, seed)
+    if not 1 <= count <= MAX_EPISODES:
+        raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
+    if seed < 0:
+        raise InputError(f"The seed must not be negative, but is {seed}.")
+
+
+def _check_integers(*values: Any) -> None:
+    for value in values:
+        if not isinstance(value, numbers.Integral):
+            raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sweep:
+    """Methods on one dataset, at several settings. Creating it checks that the dataset fills those.
+
+    Attributes:
+        count: How many episodes each cell has.
+        extractors: What embeds the dataset's images.
+        stored_blocks: Or else, which blocks of its stored features to use.
+        runs: The training runs among the config's extractors.
+        seen: The blocks whose extractors were trained on the dataset's classes.
+    """
+
+    dataset: Dataset
+    methods: tuple[Method, ...]
+    settings: tuple[Setting, ...]
+    count: int
+    seed: int
+    extractors: tuple[ExtractorSpec, ...] = ()
+    stored_blocks: tuple[str, ...] = ()
+    runs: tuple[Run, ...] = ()
+    seen: tuple[str, ...] = ()
+    data_dir: str = ""
+
+    def __post_init__(self) -> None:
+        allowed = tuple(setting.within(self.dataset) for setting in self.settings)
+        object.__setattr__(self, "settings", allowed)
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return self.stored_blocks or tuple(spec.block for spec in self.extractors)
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """What may tell its results from others of the same name."""
+        typed = [s.given if isinstance(s.given, str) else s.block for s in self.extractors]
+        fields = {"seed": str(self.seed), "episodes": str(self.count), "data_dir": self.data_dir}
+        return {"extractors": "+".join(self.stored_blocks or typed)} | fields
+
+    def runs_behind(self, blocks: Sequence[str]) -> list[Run]:
+        names = {*blocks, *(block.rpartition("@")[0] for block in blocks)}
+        return [run for run in self.runs if run.title in names]
+
+    @functools.cached_property
+    def sampling_key(self) -> str:
+        """Equal for sweeps whose episodes are the same at each setting, and so can be paired."""
+        return digest(list(self.dataset.classes), self.dataset.sizes, self.seed).hex()
+
+    @functools.cached_property
+    def used(self) -> Int[np.ndarray, " example"]:
+        used = np.zeros(self.dataset.sizes.sum(), bool)
+        # A few episodes often use every example, so these pages are small.
+        pages = (self._pages(setting, _INDICES_PER_PART) for setting in self.settings)
+        for page in itertools.chain(*pages):
+            used[page.support] = used[page.queries] = True
+            if used.all():
+                break
+        return np.flatnonzero(used)
+
+    @functools.cached_property
+    def examples(self) -> list[Any]:
+        """Those that some episode uses. No others are ever read."""
+        listing = self.dataset.examples
+        return [listing[index] for index in self.used]
+
+    def episodes(self, setting: Setting) -> Iterator[Episodes]:
+        """Yields the setting's episodes in pages of bounded size, as indices into `examples`."""
+        places = np.zeros(self.used[-1] + 1, np.int32)
+        places[self.used] = np.arange(len(self.used))
+        for page in self._pages(setting, _INDICES_PER_PAGE):
+            yield page._replace(support=places[page.support], queries=places[page.queries])
+
+    def _pages(self, setting: Setting, indices: int) -> Iterator[Episodes]:
+        """Threads share a page, since one would draw it slower than an accelerator solves it."""
+        each = setting.paddings[-1].support + setting.paddings[-1].queries
+
+        def split(numbers: range, size: int) -> list[range]:
+            step = max(size // each, 1)
+            return [numbers[start : start + step] for start in range(0, len(numbers), step)]
+
+        sample = functools.partial(setting.sample, self.dataset.sizes, self.seed)
+        for page in split(range(self.count), indices):
+            parts = host.in_threads(sample, split(page, _INDICES_PER_PART), host.cores())
+            yield Episodes._make(map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,76 @@
+"""The features that a sweep needs, whether they are stored or still to be extracted."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Num, UInt64
+
+from jfsl.data.images import View
+from jfsl.data.readers.stored import choose_blocks
+from jfsl.evaluation.sweep import Sweep
+from jfsl.features.identity import shorten
+from jfsl.features.network import Network, decoder_version
+from jfsl.features.pixels import Pixels
+from jfsl.runtime.hashing import digest
+
+_ROWS_PER_READ = 1024
+
+
+class FeatureTable(NamedTuple):
+    """A row per example, in named blocks that are read on demand. Keys change with the values."""
+
+    rows: int
+    widths: Mapping[str, int]
+    read: Callable[[str, Int[np.ndarray, " row"]], Num[np.ndarray, "row dim"]]  # Pixels are uint8.
+    row_keys: UInt64[np.ndarray, " row"] = np.zeros(0, np.uint64)
+    block_keys: tuple[bytes, ...] = ()
+    trusted: frozenset[str] = frozenset()
+
+
+def stored_table(sweep: Sweep) -> FeatureTable:
+    """Reads and checks every row once. With none chosen, all of the dataset's blocks are used."""
+    readers, examples = sweep.dataset.blocks, sweep.examples
+    names = choose_blocks(sweep.dataset, sweep.stored_blocks)
+    hashes, widths = [hashlib.sha256() for _ in examples], {}
+    for name in names:
+        for start in range(0, len(examples), _ROWS_PER_READ):
+            # The first example goes along, so that the reader compares every width with one.
+            rows = readers[name]([examples[0], *examples[start : start + _ROWS_PER_READ]])[1:]
+            widths[name] = rows.shape[1]
+            for running, row in zip(hashes[start : start + len(rows)], rows, strict=True):
+                running.update(row.tobytes())
+
+    def read(name: str, rows: np.ndarray) -> np.ndarray:
+        return readers[name]([examples[row] for row in rows])
+
+    trusted = frozenset(name for name, spec in sweep.dataset.specs.items() if spec.trusted)
+    keys = shorten([running.digest() for running in hashes])
+    return FeatureTable(len(examples), widths, read, keys, (), trusted)
+
+
+def extracted_table(networks: Sequence[Network], keys: Sequence[bytes]) -> FeatureTable:
+    """Reads from the networks' cache. It does not keep their weights alive."""
+    stores = {network.name: network.store for network in networks}
+    return FeatureTable(
+        len(keys),
+        {network.name: network.width for network in networks},
+        lambda name, rows: stores[name].read([keys[row] for row in rows]),
+        shorten(keys),
+        tuple(network.key for network in networks),
+        frozenset(network.name for network in networks if network.spec.trusted),
+    )
+
+
+def pixel_table(sweep: Sweep, keys: Sequence[bytes], view: View) -> FeatureTable:
+    view = dataclasses.replace(view, resize=None) if sweep.dataset.whole else view
+    pixels = Pixels(sweep.examples, view)
+    return FeatureTable(
+        len(keys),
+        dict.fromkeys(sweep.blocks, 3 * view.size**2),
+        lambda _, rows: pixels[rows].reshape(len(rows), -1),
+        shorten(keys),
+        (digest(view, decoder_version()),),
+    )

@@ -1,0 +1,182 @@
+"""Plans a config's sweeps, and checks them without reading an image or a weight."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jfsl.config import Options
+from jfsl.data.benchmarks import named
+from jfsl.data.benchmarks.catalogue import DATASETS
+from jfsl.data.dataset import BlockSpec, Dataset
+from jfsl.data.readers.stored import choose_blocks
+from jfsl.data.samplers.episodes import Setting
+from jfsl.data.sources import open_dataset
+from jfsl.errors import InputError, all_of, unknown
+from jfsl.evaluation import leaks, trained
+from jfsl.evaluation.results import Result, Tables
+from jfsl.evaluation.sweep import Sweep, check_sampling, choose_settings
+from jfsl.experiment import importance, search
+from jfsl.learners.registry import Method, find_method, head_methods, look_up
+from jfsl.learners.settings import read_settings
+from jfsl.learners.trained.base import Trained
+from jfsl.models import runs, specs
+from jfsl.report.terminal import print_table
+from jfsl.storage.paths import as_path
+
+Place = tuple[str, str]  # A dataset as typed, and the data_dir.
+
+
+class Study(NamedTuple):
+    """It runs sweeps of its own in place of the config's methods, and makes tables of them."""
+
+    sweeps: Callable[[Options, Sweep], Iterator[Sweep]]
+    summarise: Callable[[Sequence[Options], Sequence[Result]], tuple[list[Result], Tables]]
+
+
+STUDIES = {
+    "search": Study(search.sweeps, search.summarise),
+    "importance": Study(importance.sweeps, importance.summarise),
+}
+
+
+def settings_of(options: Options) -> tuple[Setting, ...]:
+    episodes = options.episodes
+    check_sampling(episodes.count, options.seed)
+    return choose_settings(episodes.sampler, episodes.ways, episodes.shots, episodes.queries)
+
+
+def image_extractors(options: Options) -> tuple[specs.ExtractorSpec, ...]:
+    given = options.extractors or options.default_extractors
+    return specs.parse(given, named.weights_folder(options.data_dir))
+
+
+def plan_sweeps(cells: Sequence[Options]) -> list[Sweep]:
+    """One message lists every missing dataset and weight."""
+    for options in cells:
+        _check_fields(options)
+    extractors = [functools.cache(functools.partial(image_extractors, each)) for each in cells]
+    places = [(source, each.data_dir) for each in cells for source in each.datasets]
+    pairs = list(zip(cells, extractors, strict=True))
+    datasets = open_all(places, [functools.partial(_check_weights, *pair) for pair in pairs])
+    names = collections.Counter(dataset.name for dataset in datasets.values())
+    attempts = []
+    for options, own in pairs:
+        run = runs.load(options.held_out) if options.held_out else None
+        for source in dict.fromkeys(options.datasets):
+            dataset = datasets[source, options.data_dir]
+            if names[dataset.name] > 1:
+                dataset = dataclasses.replace(dataset, name=source)
+            dataset = dataset.cut(options.seed, options.max_classes, options.max_per_class)
+            dataset = trained.held_out(dataset, run) if run else dataset
+            attempts.append(functools.partial(_sweeps, options, dataset, own))
+    return [sweep for sweeps in all_of(attempts) for sweep in sweeps]
+
+
+def print_plan(sweeps: Sequence[Sweep]) -> None:
+    header = ("dataset", "method", "extractors", "ways", "shots", "queries", "episodes", "images")
+    rows = (
+        (
+            *(sweep.dataset.name, method.name, "+".join(sweep.blocks), *setting.cells),
+            *(setting.queries, sweep.count, f"{len(sweep.used):,}"),
+        )
+        for sweep in sweeps
+        for method in sweep.methods
+        for setting in sweep.settings
+    )
+    print_table(header, rows, words=3)
+
+
+def open_all(
+    places: Sequence[Place], checks: Sequence[Callable[[dict[Place, Dataset]], object]]
+) -> dict[Place, Dataset]:
+    """Opens each dataset once, and then runs the checks on those that opened."""
+    opened: dict[Place, Dataset] = {}
+
+    def open_one(place: Place) -> None:
+        opened[place] = open_dataset(*place)
+
+    attempts: list[Callable[[], object]] = [
+        functools.partial(open_one, place) for place in dict.fromkeys(places)
+    ]
+    attempts += [functools.partial(check, opened) for check in checks]
+    all_of(attempts)
+    return opened
+
+
+def _check_fields(options: Options) -> None:
+    if options.study and options.study not in STUDIES:
+        raise unknown("study", options.study, STUDIES)
+    if any(setting.varies for setting in settings_of(options)) and options.study:
+        raise InputError(f"The study '{options.study}' takes fixed ways and shots.")
+    for method in options.methods:
+        look_up(method)
+    if not (options.datasets and options.methods):
+        raise InputError("Give at least one value each for datasets and methods.")
+    if min(options.max_classes, options.max_per_class) < 0:
+        raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
+
+
+# Stored features take the same field for the names of their blocks, so only images parse it.
+Extractors = Callable[[], tuple[specs.ExtractorSpec, ...]]
+
+
+def _check_weights(options: Options, extractors: Extractors, opened: dict[Place, Dataset]) -> None:
+    for source in options.datasets:
+        dataset = opened.get((source, options.data_dir))
+        if not dataset.blocks if dataset else named.parse(source).name in DATASETS:
+            return specs.check_available(extractors())
+
+
+def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[Sweep]:
+    """A trained method gets a sweep for each of its runs. The other methods share one."""
+    chosen = () if dataset.blocks else extractors()
+    from_runs = specs.runs_among(chosen)
+    for spec in from_runs:
+        trained.refuse_seen_classes(dataset, spec.run)
+    if dataset.blocks:
+        names = choose_blocks(dataset, options.extractors)
+        trained_on = {name: dataset.specs.get(name, BlockSpec()).trained_on for name in names}
+    else:
+        trained_on = {spec.block: spec.trained_on for spec in chosen}
+    base = Sweep(
+        dataset,
+        methods=(),
+        settings=settings_of(options),
+        count=options.episodes.count,
+        seed=options.seed,
+        extractors=chosen,
+        stored_blocks=tuple(trained_on) if dataset.blocks else (),
+        runs=tuple(spec.run for spec in from_runs),
+        seen=tuple(leaks.seen_classes(dataset, trained_on, options.allow_seen_classes)),
+        data_dir=options.data_dir,
+    )
+    if options.study:
+        return list(STUDIES[options.study].sweeps(options, base))
+    methods = _methods(options, dataset)
+    sweeps = [
+        dataclasses.replace(base, methods=(method,), extractors=(source,))
+        for each in methods
+        if isinstance(each, Trained)
+        for method, source in trained.trained_methods(each, from_runs, base.settings)
+    ]
+    others = tuple(method for method in methods if isinstance(method, Method))
+    return sweeps + [dataclasses.replace(base, methods=others)] * bool(others)
+
+
+def _methods(options: Options, dataset: Dataset) -> list[Method | Trained]:
+    methods = list(dict.fromkeys(map(find_method if dataset.blocks else look_up, options.methods)))
+    if not options.head_settings:
+        return methods
+    file = as_path(options.head_settings)
+    settings, searched_on = read_settings(file / "head_settings.csv" if file.is_dir() else file)
+    name, split, _ = named.parse(dataset.name)
+    for other_name, other_split, _ in map(named.parse, searched_on):
+        if name == other_name and (split == other_split or not (split and other_split)):
+            raise InputError(
+                f"{file} was searched on {name}, so testing on {dataset.name} would flatter it. "
+                "Test on another dataset or another split."
+            )
+    own = head_methods(settings, options.head_settings)
+    return [own.get(m.name, m) if isinstance(m, Method) and m.built_in else m for m in methods]

@@ -1,0 +1,72 @@
+"""Makes a frozen copy of a network for the target device: folded, in Winograd's form or 16 bits."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jfsl.models.layers import BatchNorm, Conv, ConvNorm, Dense
+from jfsl.runtime import devices, winograd
+from jfsl.runtime.convolution import Maps, kernel_layout, plain_convolution
+
+
+def for_inference(network: Any, dtype: str = "float32") -> Any:
+    """Convolutions and dense layers multiply in `dtype`. Normalisations stay in float32."""
+
+    def narrow(*arrays: Any) -> Any:
+        return jax.tree.map(lambda array: array.astype(jnp.dtype(dtype), copy=False), arrays)
+
+    def replace(path: Any, layer: Any) -> Any:
+        match layer:  # A layer's parts have been replaced before it.
+            case BatchNorm():
+                return Affine(*layer.scale_and_shift())
+            case ConvNorm(norm=Affine() as norm):
+                kernel, bias = narrow(layer.kernel[...] * norm.scale, norm.shift)
+                return FoldedConv(kernel, bias, layer.stride)
+            case Conv():
+                return FoldedConv(narrow(layer.effective_kernel())[0], None, layer.stride)
+            case Dense():
+                return Dense(*narrow(layer.kernel[...], layer.bias[...]))
+        return layer
+
+    return nnx.recursive_map(replace, network)
+
+
+class Affine(nnx.Module):
+    def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
+        self.scale, self.shift = scale, shift
+
+    def __call__(self, x: Maps) -> Maps:
+        return (x * self.scale + self.shift).astype(x.dtype)
+
+
+class FoldedConv(nnx.Module):
+    """A convolution with a bias, whose kernel lies as the device reads it."""
+
+    def __init__(
+        self, kernel: Float[np.ndarray, "size size in out"], bias: np.ndarray | None, stride: int
+    ) -> None:
+        self.stride, self.layout = stride, kernel_layout()
+        # The widest layers see maps too small to repay a kernel of four times the size.
+        suits = (len(kernel), stride) == (3, 1) and kernel.shape[3] < 512
+        self.winograd = suits and devices.on_cpu() and not devices.mixed_precision()
+        kernel = np.ascontiguousarray(np.einsum(f"HWIO->{self.layout}", kernel))
+        self.kernel = nnx.data(winograd.transform_kernel(kernel) if self.winograd else kernel)
+        self.bias = nnx.data(bias)
+
+    def __call__(self, x: Maps) -> Maps:
+        x = x.astype(self.kernel.dtype)
+        x = _convolve(x, self.kernel, self.stride, self.layout, self.winograd)
+        return x if self.bias is None else x + self.bias
+
+
+# Jitted, so that the many layers of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _convolve(x: Maps, kernel: Array, stride: int, layout: str, use_winograd: bool) -> Maps:
+    if use_winograd:
+        return winograd.convolve(x, kernel)
+    return plain_convolution(x, kernel, stride, layout)

@@ -1,1 +1,0 @@
-"""Fits one support set, reviews it, saves it and labels new images."""

@@ -1,0 +1,1 @@
+"""Paths, atomic files, stores of rows, and the versioned formats."""
