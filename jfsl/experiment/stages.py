@@ -94,7 +94,7 @@ def _plan(tests: list[Options]) -> list[Sweep]:
 def _prepare(sweeps: list[Sweep], workdir: Path) -> tuple[list[Cell], dict[str, Any]]:
     """Checks the inputs, cheapest first, and only then embeds the images."""
     tables = {sweep: stored_table(sweep) for sweep in sweeps if sweep.dataset.blocks}
-    keys = {sweep: identify_all(sweep.examples) for sweep in sweeps if sweep not in tables}
+    keys = _identify([sweep for sweep in sweeps if sweep not in tables])
     strays = (check_seen_images(sweep, keys[sweep], run) for sweep in keys for run in sweep.runs)
     _say(*filter(None, dict.fromkeys(strays)))
     for sweep in keys:
@@ -111,6 +111,14 @@ def _prepare(sweeps: list[Sweep], workdir: Path) -> tuple[list[Cell], dict[str, 
     cells = [c for sweep in sweeps for c in cells_of(sweep, tables[sweep], workdir / "records")]
     _check_cells(cells)
     return cells, _embed(networks, keys)
+
+
+def _identify(sweeps: list[Sweep]) -> dict[Sweep, list[bytes]]:
+    """Sweeps on one dataset share its examples, and often use the very same ones."""
+    used = {sweep: tuple(map(id, sweep.examples)) for sweep in sweeps}
+    distinct = {own: sweep.examples for sweep, own in used.items()}
+    keys = {own: identify_all(examples) for own, examples in distinct.items()}
+    return {sweep: keys[own] for sweep, own in used.items()}
 
 
 def _embed(networks: dict[Sweep, list[Network]], keys: dict[Sweep, list[bytes]]) -> dict[str, Any]:

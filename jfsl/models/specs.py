@@ -17,7 +17,7 @@ from jfsl.runtime import plugins
 from jfsl.storage.paths import as_path, file_stamp, listed
 
 _LAYERS = r"(?P<first>\d{1,3})(?:-(?P<last>\d{1,3}))?"
-_WITH_LAYERS = re.compile(rf"(?P<name>[^=]+)@{_LAYERS}(?P<rest>=.*)?")
+_WITH_LAYERS = re.compile(rf"(?P<name>[^=]+)@(?P<layers>{_LAYERS})(?P<rest>=.*)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +187,7 @@ def _match_layers(given: Any) -> re.Match[str] | None:
 
 def _blocks(given: Any) -> list[Any]:
     if found := _match_layers(given):
-        layers = layer_numbers(given[found.start("first") : found.start("rest") % (len(given) + 1)])
+        layers = layer_numbers(found["layers"])
         return [f"{found['name']}@{layer}{found['rest'] or ''}" for layer in layers]
     if not isinstance(given, str) or given.partition("=")[0] in PRETRAINED or runs.is_run(given):
         return [given]

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 from PIL import Image, ImageEnhance
 
-from jfsl.config import default_config
 from jfsl.learners.base import Mask
+from jfsl.learners.options import TrainOptions
 from jfsl.learners.registry import TRAINED
 from jfsl.learners.trained import baseline
 from jfsl.models.architectures.trainable import Conv4, ResNet18
@@ -145,13 +145,13 @@ def feat_loss(w, x, y):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_the_loss_and_gradient_are_pytorchs(name):
-    method, rng, config = TRAINED[name], np.random.default_rng(0), default_config()
+    method, rng = TRAINED[name], np.random.default_rng(0)
     recipe = Recipe(name, "conv4", 20, None, WAYS, SHOTS, QUERIES, "", {}, 201, "", 0.3, (8, 4))
     backbone = Conv4(nnx.Rngs(0), pools=2 if method.input == "maps" else 4)
     model = method.model(recipe, backbone, nnx.Rngs(1))
     model.set_attributes(rate=0.0, raise_if_not_found=False)
-    config.train.augment = False
-    fields = {"method": method, "recipe": recipe, "config": config, "loss": None, "steps": 1}
+    fields = {"method": method, "recipe": recipe, "loss": None, "steps": 1, "seed": 0}
+    fields["options"] = TrainOptions(augment=False)
     stepper = Stepper(types.SimpleNamespace(**fields, teacher=lambda: None), model)
     state = stepper.start()
     params = {k: v + rng.normal(0, 0.02, v.shape).astype("f4") for k, v in state.params.items()}
