@@ -156,6 +156,7 @@ class _FromScratch(Training):
 def _training(name):
     file, fields = _IN_BANKS.get(name, (f"train_ilsvrc:{name},40,5", {}))
     config = load_config(file)
+    config.cells = ()  # Each would set a method of its own.
     config.train.update(
         {"lr": 0.01, "steps": 1000, "check_every": 100} | fields, method=name, init=""
     )

@@ -189,7 +189,8 @@ def test_published_splits_serve_both_papers_tests_from_one_bank(launch, domains,
     fields = {"datasets": "md:texture:train,md:cub:train", "data_dir": tmp_path}
     output = launch("sur_meta_dataset:table2", **fields, train__test_on="md:cub:test")
     assert output.count("(classes: 6 train, 5 valid, 0 test)") == 3
-    assert "| CNAPs |  |  | 72.2 ± 0.9 ¶ |" in (tmp_path / "run/report.md").read_text()
+    words = " ".join((tmp_path / "run/report.md").read_text().split())
+    assert "| CNAPs | | | 72.2 ± 0.9 ¶ |" in words
     fields |= {"episodes__ways": 5, "episodes__shots": 1, "episodes__queries": 2}
     assert (
         launch("sur_meta_dataset:library", **fields, train__test_on="cub").count("is trained") == 2

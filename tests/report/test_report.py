@@ -83,7 +83,9 @@ def test_runs_merge_and_those_that_disagree_are_named(photos, sweep, tmp_path, m
     sweep(photos, workdir=tmp_path / "b", methods="ncc,ridge")
     sweep(make_folder(photos, ["ant"] * 3), workdir=tmp_path / "c", methods="sur")
     assert cli.main(["report", "a", "b", "c"]) == 0
-    rows = re.findall(r"^\| (.*) \| own:small \| \d", (tmp_path / "report.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (.*?) +\| own:small +\| +\d", (tmp_path / "report.md").read_text(), re.M
+    )
     assert rows == ["ncc", "sur (a)", "ridge", "sur (c)"]
     (tmp_path / "report.tex").write_text("My own paper")
     assert cli.main(["report", "a", "b"]) == cli.main(["report", "photos"]) == 1
