@@ -20,6 +20,7 @@ from jfsl.classifier.related import THUMBNAILS
 from jfsl.evaluation import runner
 from jfsl.features.program import Program
 from jfsl.models import specs
+from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.storage.paths import as_path
 
 TESTS = Path(__file__).parent
@@ -74,6 +75,18 @@ def pretrained(name):
         if "Cannot download" not in str(error):
             raise
         pytest.skip(f"{name} cannot be downloaded here")
+
+
+class RandomWeights(Checkpoint):
+    """Has every tensor that a network asks for."""
+
+    def __init__(self, rng, scale=1):
+        super().__init__({}, "random weights")
+        self._rng, self._scale = rng, scale
+
+    def take(self, name, *shape):
+        noise = self._rng.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5
+        return np.float32(1 + abs(noise) if "var" in name else self._scale * noise)
 
 
 def picture(label, number, size=(40, 32)):

@@ -61,7 +61,7 @@ def reload(
         if record.weights_id != actual.weights_id:
             raise InputError(
                 f"The weights of {record.name} are not those that this classifier was fitted with. "
-                f"Loader the same ones (--extractors {record.name}=FILE), or fit it again."
+                f"Supply the same ones (--extractors {record.name}=FILE), or fit it again."
             )
     return networks, found
 

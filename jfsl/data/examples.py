@@ -22,7 +22,7 @@ class Container:
     """A file of many images: an array, an archive or records."""
 
     name: str
-    stamp: str  # See `stamp`.
+    stamp: str  # See `file_stamp`.
     read: Callable[[Any], Content]
 
     @classmethod

@@ -116,7 +116,9 @@ def test_a_saved_classifier_needs_no_images_and_refuses_other_weights(
     np.testing.assert_allclose(
         FewShotClassifier.load(tmp_path / "model").predict_proba(NEW), expected
     )
-    with pytest.raises(jfsl.InputError, match="weights of resnet18 are not those"):
+    with pytest.raises(
+        jfsl.InputError, match=r"weights of resnet18 are not those.* Supply the same ones"
+    ):
         FewShotClassifier.load(tmp_path / "model", f"resnet18={tmp_path}/other.pth")
 
 

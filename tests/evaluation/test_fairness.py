@@ -80,7 +80,8 @@ def test_cells_of_one_name_each_get_a_row_and_a_label(photos, tmp_path):
     ]
     assert results[0].accuracy > 50 > results[1].accuracy
     assert cli.main(["report", str(tmp_path / "run")]) == 0
-    assert all(f"| {name} " in (tmp_path / "run/report.md").read_text() for name in methods)
+    words = " ".join((tmp_path / "run/report.md").read_text().split())
+    assert all(f"| {name} |" in words for name in methods)
 
 
 def test_trust_comes_from_a_spec_and_never_from_a_name(tmp_path, sweep):

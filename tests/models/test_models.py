@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import finish, large_but, picture, pretrained, start_python
+from conftest import RandomWeights, finish, large_but, picture, pretrained, start_python
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,13 +101,7 @@ def test_a_classifier_on_layers_is_saved_and_opens(torch, tmp_path, photos):
 @pytest.mark.parametrize("name", ["resnet18", "densenet121", "bit_r50x1", "dinov2_small"])
 def test_a_ported_network_can_be_trained_and_its_frozen_copy_agrees(name):
     rng = np.random.default_rng(0)
-
-    class Random(Checkpoint):
-        def take(self, name, *shape):
-            noise = rng.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5
-            return np.float32(1 + abs(noise) if "var" in name else noise / 2)
-
-    network = PRETRAINED[name].build(Random({}, name))
+    network = PRETRAINED[name].build(RandomWeights(rng, scale=0.5))
     network.eval()
     size = 224 if name == "dinov2_small" else 32
     images = rng.standard_normal((1, size, size, 3), np.float32)

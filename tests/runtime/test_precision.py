@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import (
+    RandomWeights,
     accuracies,
     clusters,
     make_folder,
@@ -26,7 +27,6 @@ from jfsl.learners.base import Mask
 from jfsl.learners.settings import HeadParams
 from jfsl.models.architectures import densenet
 from jfsl.models.passes import FoldedConv, for_inference
-from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.runtime import devices, first_use, hopper_dense, programs
 from jfsl.runtime.convolution import max_pool
 from jfsl.runtime.fused_adam import MixedAdam, TiledAdam, rounded_step
@@ -266,14 +266,9 @@ def test_the_hopper_kernel_takes_the_plain_steps_without_races(adam, capsys):
 
 def test_the_dense_kernel_gives_the_plain_blocks_maps_without_races(monkeypatch, capsys):
     rng = np.random.default_rng(0)
-
-    class Random(Checkpoint):
-        def take(self, name, *shape):
-            noise = rng.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5
-            return np.float32(1 + abs(noise) if "var" in name else noise)
-
+    weights = RandomWeights(rng)
     # Neither layer's channels fill whole tiles, and they take more tiles than there are stages.
-    plain = nnx.List(densenet.DenseLayer(Random({}, ""), "", inputs, 16) for inputs in (272, 288))
+    plain = nnx.List(densenet.DenseLayer(weights, "", inputs, 16) for inputs in (272, 288))
     plain.eval()
     x = rng.standard_normal((2, 8, 8, 272), np.float32)
     expected = densenet.dense_block(plain, x)
