@@ -186,6 +186,8 @@ def measure(table, flags, scratch, deadline):
                 row[side] = row.get(side, {}) | worker.start(*call)()
                 if over.is_set():
                     return
+                if side == "own" and flags.profile:
+                    row["profile"] = worker.start(gpu_rows.profile, case, setting)()
                 table["rows"][title] = row
                 save(flags.output, table)
             send("kill", worker.processes())
@@ -207,6 +209,7 @@ def main():
     started, parser = time.time(), argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--pack", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="list kernels in table.json")
     parser.add_argument("--output", type=Path, default=Path("runs/first_gpu"))
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--jobs", type=int, default=os.cpu_count() // 3 + 1, help="rows at a time")

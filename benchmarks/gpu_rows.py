@@ -1,8 +1,11 @@
 """The rows of first_gpu.py, and what each side does for one. Each side imports only its own."""
 
+import collections
 import functools
 import os
+import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -102,6 +105,24 @@ def ours(case, setting):
     import ours
 
     return ours.measure(case, runs=0 if case.kind in ("extract", "network") else 1)
+
+
+def profile(case, setting):
+    """Runs it once more. Gives the device's milliseconds, in all and in its costliest kernels."""
+    import jax
+
+    options, spent, calls = jax.profiler.ProfileOptions(), *(collections.Counter() for _ in "ab")
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            ours(case, setting)
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    streams = (line for plane in trace.planes for line in plane.lines if "Stream" in line.name)
+    for event in (event for stream in streams for event in stream.events):
+        spent[event.name[:120]] += event.duration_ns / 1e6
+        calls[event.name[:120]] += 1
+    kernels = [(name, calls[name], round(ms, 3)) for name, ms in spent.most_common(40)]
+    return {"busy": spent.total(), "launches": calls.total(), "kernels": kernels}
 
 
 def check(case, setting):
