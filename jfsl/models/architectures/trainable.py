@@ -13,6 +13,7 @@ from jfsl.models.architectures.domain_resnet import DomainResNet
 from jfsl.models.architectures.resnet import ResNet
 from jfsl.models.architectures.resnet12 import ResNet12
 from jfsl.models.layers import ConvNorm, Source
+from jfsl.runtime import devices
 from jfsl.runtime.convolution import Maps
 
 FILM = "_film"
@@ -42,7 +43,7 @@ class ResNet18(ResNet):
 
 
 class Ensemble(nnx.Module):
-    """Backbones of one architecture, which run under `vmap`."""
+    """Backbones of one architecture, with their weights stacked."""
 
     def __init__(self, members: Sequence[nnx.Module]) -> None:
         self.members = jax.tree.map(lambda *arrays: jnp.stack(arrays), *members)
@@ -53,7 +54,10 @@ class Ensemble(nnx.Module):
 
     def each(self, x: Array, axis: int | None) -> Float[Array, "member batch ..."]:
         """With an `axis`, each member gets its own images along it."""
-        return nnx.vmap(lambda member, own: member(own), in_axes=(0, axis))(self.members, x)
+        # A batch gains nothing on a CPU, and holds all members' Winograd kernels at once.
+        over_members: Any = nnx.scan if devices.on_cpu() else nnx.vmap
+        apply = over_members(lambda member, own: member(own), in_axes=(0, axis), out_axes=0)
+        return apply(self.members, x)
 
 
 _DOMAIN_RESNETS = {"sur_resnet18": ((2, 2, 2, 2), 64), "sur_resnet10_small": ((1, 1, 1, 1), 32)}
