@@ -3,7 +3,10 @@
 import difflib
 import errno
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -23,6 +26,15 @@ def some(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def located(error: Exception) -> str:
+    """Describes an error with its place: the last line of the user's own code, if there is one."""
+    others = (*map(sysconfig.get_path, ("purelib", "stdlib")), str(Path(__file__).parent), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    place = ([frame for frame in frames if not frame.filename.startswith(others)] or frames)[-1]
+    cause = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {cause} ({place.filename}, line {place.lineno})"
 
 
 def all_of[Result](attempts: Iterable[Callable[[], Result]]) -> list[Result]:

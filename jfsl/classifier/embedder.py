@@ -1,9 +1,10 @@
 """The extractors that a classifier sees photos through."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jfsl.errors import InputError
 from jfsl.features.network import Network, networks_of
@@ -43,11 +44,15 @@ def load(chosen: Sequence[specs.ExtractorSpec], view: str) -> Loaded:
 
 
 def recorded_specs(
-    records: Sequence[ExtractorRecord], given: Any = None
+    records: Sequence[ExtractorRecord], given: object = None
 ) -> list[specs.ExtractorSpec]:
     """How to load a classifier's extractors again. `given` supplies some or all of them."""
     own = {spec.block: spec for spec in specs.parse(() if given is None else given)}
-    if strangers := own.keys() - {record.name for record in records}:
+    strangers = [name for name in own if name not in {record.name for record in records}]
+    missing = [r.name for r in records if not r.built_in and r.name not in own]
+    if len(strangers) == len(missing):  # An object has another name than `package.module:name`.
+        own |= {name: own[other] for name, other in zip(missing, strangers, strict=True)}
+    elif strangers:
         used = ", ".join(record.name for record in records) or "stored features"
         raise InputError(f"This classifier uses {used}, not {', '.join(sorted(strangers))}.")
     return [own.get(record.name) or _built_in(record) for record in records]
@@ -63,7 +68,11 @@ def reload(
                 f"The weights of {record.name} are not those that this classifier was fitted with. "
                 f"Supply the same ones (--extractors {record.name}=FILE), or fit it again."
             )
-    return networks, found
+    names = [record.name for record in records]
+    return (
+        [dataclasses.replace(own, name=name) for own, name in zip(networks, names, strict=True)],
+        tuple(own._replace(name=name) for own, name in zip(found, names, strict=True)),
+    )
 
 
 def _built_in(record: ExtractorRecord) -> specs.ExtractorSpec:

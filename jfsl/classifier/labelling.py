@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
 from jfsl.classifier.model import Model, row_keys
 from jfsl.data.examples import ImageSource
@@ -45,7 +46,9 @@ def label_files(model: Model, files: Sequence[ImageSource], top: int) -> Iterato
                 yield Prediction(str(file), error=str(outcome))
 
 
-def label_rows(model: Model, blocks: Any, names: Sequence[str], top: int) -> Iterator[Prediction]:
+def label_rows(
+    model: Model, blocks: PyTree, names: Sequence[str], top: int
+) -> Iterator[Prediction]:
     known = set(model.example_rows)
     for start in range(0, len(names), _PAGE):
         page = tuple(block[start : start + _PAGE] for block in blocks)

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
+from numpy.typing import ArrayLike
 
 from jfsl.classifier import embedder, related, similarity
 from jfsl.classifier.review import HeldOut, Review, review
@@ -37,7 +38,7 @@ class Fitted(NamedTuple):
 @dataclasses.dataclass
 class Model:
     solver: Solver
-    state: Any
+    state: PyTree
     classes: np.ndarray
     counts: Int[np.ndarray, " way"]
     shares: Float[np.ndarray, " block"]  # How much each extractor counts.
@@ -58,7 +59,7 @@ class Model:
         vars(self).update(state, state=jax.device_put(state["state"]))
         self.load_networks(self.own_extractors)
 
-    def load_networks(self, given: Any) -> None:
+    def load_networks(self, given: object) -> None:
         if self.extractors:
             chosen = embedder.recorded_specs(self.extractors, given)
             self.networks, self.extractors = embedder.reload(self.extractors, self.view, chosen)
@@ -84,11 +85,11 @@ class Model:
 
 def fit_images(
     sources: Sequence[ImageSource],
-    labels: Any,
-    method: Any,
-    extractors: Any,
+    labels: ArrayLike,
+    method: object,
+    extractors: object,
     view: str,
-    groups: Any = None,
+    groups: Iterable[object] | None = None,
     enough: float = math.inf,
 ) -> Fitted:
     chosen = specs.parse(DEFAULT_EXTRACTORS if extractors is None else extractors)
@@ -108,9 +109,9 @@ def fit_images(
 
 def fit_features(
     features: Any,
-    labels: Any,
-    method: Any,
-    groups: Any = None,
+    labels: ArrayLike,
+    method: object,
+    groups: Iterable[object] | None = None,
     enough: float = math.inf,
     thumbnails: related.Thumbnails | None = None,
 ) -> Fitted:
@@ -140,12 +141,14 @@ def fit_features(
     return Fitted(model, found, reviewed)
 
 
-def row_keys(blocks: Any) -> tuple[bytes, ...]:
+def row_keys(blocks: Blocks) -> tuple[bytes, ...]:
     return tuple(digest(*(row.tobytes() for row in rows)) for rows in zip(*blocks, strict=True))
 
 
 @functools.lru_cache(4)
-def _solver(method: Method, widths: Any, ways: int, trusted: frozenset[str]) -> Solver:
+def _solver(
+    method: Method, widths: tuple[tuple[str, int], ...], ways: int, trusted: frozenset[str]
+) -> Solver:
     """Fits of one shape, as in a cross-validation, share their compiled programs."""
     return Solver(method, dict(widths), ways, trusted)
 
@@ -166,7 +169,7 @@ def _encode(labels: np.ndarray) -> tuple[np.ndarray, Int[np.ndarray, " example"]
     return classes, indices.astype(np.int32)
 
 
-def _shares(solver: Solver, state: Any, blocks: Any) -> Float[np.ndarray, " block"]:
+def _shares(solver: Solver, state: PyTree, blocks: Blocks) -> Float[np.ndarray, " block"]:
     """How far the examples' scores move when a block is replaced by its mean, for any method."""
     step = -(-len(blocks[0]) // _ROWS_FOR_SHARES)
     blocks = tuple(block[::step] for block in blocks)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jfsl.classifier import embedder
 from jfsl.classifier.model import Model
@@ -45,15 +46,31 @@ def save(model: Model, path: Path) -> None:
         },
         **{_name(place): leaf for place, leaf in jax.tree.leaves_with_path(model.state)},
     }
+    arrays |= {} if method.built_in else {"probe": _probe(model)}
     write_bytes(path, CLASSIFIER.to_bytes(header, arrays))
 
 
-def load(path: Path, extractors: Any = None, method: Any = None) -> Model:
+def load(path: Path, extractors: object = None, method: object = None) -> Model:
     """Users' own extractors and methods must be passed in: a file never causes an import."""
     with _open(path) as (header, arrays):
         model = _assemble(header, dict(arrays), _method(header, method))
+        expected = arrays.get("probe")
+    if expected is not None and not np.allclose(
+        _probe(model), expected, 0, np.ptp(expected) / 100 + 1e-6
+    ):
+        raise InputError(
+            f"The method does not score as it did when {path} was fitted. Pass the same code, or "
+            "fit the classifier again."
+        )
     model.load_networks(extractors)
     return model
+
+
+def _probe(model: Model) -> np.ndarray:
+    """Scores of fixed features. They tell whether a user's own method has changed."""
+    rng = np.random.RandomState(0)  # NumPy has frozen this one's stream.
+    blocks: Any = [rng.rand(4, width).astype(np.float32) for width in model.solver.widths.values()]
+    return model.solver.scores(model.state, tuple(blocks))
 
 
 def class_names(path: Path) -> list[str]:
@@ -82,7 +99,7 @@ def _with_settings(params: Any, stored: Any) -> Any:
     return params._replace(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
 
 
-def _method(header: dict[str, Any], given: Any) -> Method:
+def _method(header: dict[str, Any], given: object) -> Method:
     if header["built_in_method"]:
         return LEARNERS[header["method"]]
     if given is None:
@@ -97,7 +114,7 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Met
     task = method, header["widths"], len(header["classes"]), frozenset(header["trusted"])
     solver = Solver(*task, _with_settings(Solver(*task).params, header["settings"]))
 
-    def stored(place: Any, expected: Any) -> jax.Array:
+    def stored(place: KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
         array = arrays[_name(place)]
         # Our heads take their sizes from their arrays, whatever today's settings would give.
         if array.shape != expected.shape and not (method.built_in and array.ndim == expected.ndim):
@@ -119,5 +136,5 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Met
     )
 
 
-def _name(place: Any) -> str:
+def _name(place: KeyPath) -> str:
     return jax.tree_util.keystr(place, simple=True, separator="/")

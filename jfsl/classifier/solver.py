@@ -1,15 +1,16 @@
 """A sweep's learner on one support set, through the same `fit` and `score`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsl.data.samplers.episodes import MAX_SUPPORT
-from jfsl.errors import InputError
+from jfsl.errors import InputError, located
 from jfsl.learners.base import Blocks, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.registry import Method
@@ -32,7 +33,9 @@ def check_task(method: Method, blocks: int, classes: int, examples: int) -> None
     if method.one_per_block and blocks > 1:
         raise InputError(f"{method.name} fits each extractor alone, so give it only one.")
     if method.learner.transductive:
-        raise InputError(f"{method.name} is transductive, but a classifier takes each photo alone.")
+        raise InputError(
+            f"{method.name} needs all queries at once, but a classifier takes one at a time."
+        )
 
 
 class Solver:
@@ -65,23 +68,34 @@ class Solver:
 
     def fit(
         self, support: Blocks, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]
-    ) -> Any:
+    ) -> PyTree:
         """Fits the `kept` rows. Masking the rest lets one program serve every fold."""
         host.keep_freed_memory()  # This gives back what earlier stages freed.
-        return jax.block_until_ready(self._compiler(self._fit, support, labels, kept))
+        with self._explained():
+            return jax.block_until_ready(self._compiler(self._fit, support, labels, kept))
 
-    def state_shapes(self, examples: int) -> Any:
+    def state_shapes(self, examples: int) -> PyTree:
         shape = jax.ShapeDtypeStruct
         blocks = tuple(shape((examples, width), np.float32) for width in self.widths.values())
         support = jax.eval_shape(lambda b: tuple(map(self.method.learner.transform, b)), blocks)
         labels, kept = shape((examples,), np.int32), shape((examples,), bool)
         return jax.eval_shape(self._fit, support, labels, kept)
 
-    def scores(self, state: Any, blocks: Blocks) -> Float[np.ndarray, "query way"]:
-        scores = self._compiler.in_pages(self._score, blocks, state).astype(np.float64)
+    def scores(self, state: PyTree, blocks: Blocks) -> Float[np.ndarray, "query way"]:
+        with self._explained():
+            scores = self._compiler.in_pages(self._score, blocks, state).astype(np.float64)
         if not np.isfinite(scores).all():
             raise InputError(f"Method {self.method.name} gave scores that are not finite.")
         return scores
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.method.built_in:
+                raise
+            raise InputError(f"Method {self.method.name} failed. {located(error)}") from error
 
     def _fit(self, support: Blocks, labels: Array, kept: Array) -> dict[str, Any]:
         learner = self.method.learner

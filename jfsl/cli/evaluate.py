@@ -61,7 +61,9 @@ def run(
     if failed:
         raise InputError(f"Cannot read {len(failed):,} image(s):{''.join(failed)}")
     if not counts.keys() - unlisted:
-        raise InputError(f"There is nothing to score: {seen:,} are the classifier's own examples.")
+        raise InputError(
+            f"Nothing is left to score, since {seen:,} image(s) are the classifier's examples."
+        )
 
     _print_accuracy(counts, flagged, unlisted)
     if seen:

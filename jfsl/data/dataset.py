@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +37,15 @@ class Dataset:
     most_per_class: int = 0  # If set, queries give way so that an episode takes no more.
     nodes: tuple[frozenset[str], ...] = ()  # The classes under each node of its hierarchy.
     groups: Mapping[Any, str] = dataclasses.field(default_factory=dict)  # Of related examples.
-    specs: Mapping[str, BlockSpec] = dataclasses.field(
-        default_factory=dict
-    )  # Of blocks that have one.
+    specs: Mapping[str, BlockSpec] = dataclasses.field(default_factory=dict)  # By block.
+
+    @classmethod
+    def of(cls, name: str, listing: Iterable[tuple[str, str, Any]], **fields: Any) -> "Dataset":
+        """From a class name, a name and an example each. Examples keep their order."""
+        classes: dict[str, dict[str, Any]] = {}
+        for label, member, example in listing:
+            classes.setdefault(label, {})[member] = example
+        return cls(name, dict(sorted(classes.items())), **fields)
 
     @property
     def title(self) -> str:

@@ -19,7 +19,7 @@ from jfsl.data.readers import sheets, stored, tfds
 from jfsl.data.readers.folders import chosen_files, read_folder
 from jfsl.data.readers.labels import read_labels
 from jfsl.data.readers.patterns import Pattern
-from jfsl.errors import InputError
+from jfsl.errors import InputError, located
 from jfsl.runtime import plugins
 from jfsl.storage.paths import as_path, as_url, is_path
 
@@ -51,19 +51,19 @@ def open_dataset(source: str, data_dir: str = "") -> Dataset:
 
 def _own_dataset(reference: str) -> Dataset:
     """From a user's function that lists pairs of an image and its label."""
-    listing = plugins.resolve(reference)
-    classes: dict[str, dict[str, ImageSource]] = {}
+    pairs = plugins.resolve(reference)
+
+    def entry(row: int, image: Any, label: object) -> tuple[str, str, ImageSource]:
+        if stored.is_missing(label):
+            raise ValueError(f"the label is missing in row {row}")
+        (source,) = _expand(image)
+        return str(label), str(row), source
+
     try:
-        for place, (image, label) in enumerate(listing()):
-            if stored.is_missing(label):
-                raise ValueError(f"the label is missing in row {place}")
-            (classes.setdefault(str(label), {})[str(place)],) = _expand(image)
+        return Dataset.of(reference, [entry(row, *pair) for row, pair in enumerate(pairs())])
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(
-            f"{reference} must list pairs of one image and a label: {cause}"
-        ) from error
-    return Dataset(reference, dict(sorted(classes.items())))
+        wanted = "pairs of one image and a label"
+        raise InputError(f"{reference} must list {wanted}. {located(error)}") from error
 
 
 def open_path(path: Path, known: Collection[str] = ()) -> Dataset:
@@ -91,13 +91,10 @@ def open_paths(paths: Sequence[Path], known: Collection[str] = ()) -> Dataset:
         return first
     if any(dataset.blocks for dataset in datasets):
         raise InputError("Give stored features alone, without other sources.")
-    classes: dict[str, dict[str, Path]] = {}
-    for dataset in datasets:
-        for label, members in dataset.classes.items():
-            classes.setdefault(label, {}).update((str(f.absolute()), f) for f in members.values())
-    return Dataset(
+    pairs = (pair for each in datasets for pair in zip(each.labels, each.examples, strict=True))
+    return Dataset.of(
         " + ".join(dataset.name for dataset in datasets),
-        dict(sorted(classes.items())),
+        ((str(label), str(file.absolute()), file) for label, file in pairs),
         layout="; ".join(dataset.layout for dataset in datasets if dataset.layout),
         groups={file: group for dataset in datasets for file, group in dataset.groups.items()},
     )

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import operator
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jfsl.data.samplers.episodes import Episodes, Setting
-from jfsl.errors import InputError
+from jfsl.errors import InputError, located
 from jfsl.evaluation.leaks import Leaks
 from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
 from jfsl.evaluation.padded import PaddedRunners
@@ -50,7 +49,7 @@ class Cell:
         except OSError:
             raise
         except Exception as error:
-            self._fail(error)
+            self.error = located(error)
         # Either form of the learner may compute a record, so an edit of either changes the key.
         self.key = b"".join(runners.key for runners in self._runners.values())
         self._folder = records / f"v{RECORDS_VERSION}" / digest(self.key, table.block_keys).hex()
@@ -62,7 +61,7 @@ class Cell:
         except (InputError, OSError):  # The other cells would meet these too.
             raise
         except Exception as error:
-            self._fail(error)
+            self.error = located(error)
 
     def results(self) -> dict[Method, list[Result]]:
         """Reads what `compute` recorded. Some results may be failures."""
@@ -76,10 +75,6 @@ class Cell:
         example = self.setting.sample(self.sweep.dataset.sizes, 0, range(1))
         name = f"{first.name} of {form.input}" if first.built_in else ""
         return PaddedRunners(form, table.widths, self.setting, example, name, table.trusted)
-
-    def _fail(self, error: Exception) -> None:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        self.error = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
 
     def _record(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""

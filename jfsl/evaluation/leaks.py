@@ -78,7 +78,7 @@ def seen_classes(dataset: Dataset, trained_on: Mapping[str, str], allowed: bool)
         extractors = ", ".join(f"{name} ({data})" for name, data in seen.items())
         raise InputError(
             f"{dataset.name} has ImageNet's classes, which were in the training data of "
-            f"{extractors}. That is no few-shot test. To run it anyway, and have its results "
+            f"{extractors}. So this is not a few-shot test. To run it anyway, and have its results "
             "marked, set --config.allow_seen_classes=true."
         )
     return list(seen)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jfsl.evaluation.table import FeatureTable
 from jfsl.learners.base import Blocks, Learner
@@ -22,13 +22,15 @@ def direct_cost(episodes: int, support: int, queries: int) -> int:
     return episodes * (support + queries) * (support + _GATHER_COST)
 
 
-def from_blocks(learner: Learner, blocks: Blocks, support: Rows, queries: Rows) -> tuple[Any, Any]:
+def from_blocks(
+    learner: Learner, blocks: Blocks, support: Rows, queries: Rows
+) -> tuple[PyTree, PyTree]:
     """One episode's input, from transformed blocks."""
     own, others = (tuple(_take(block, rows) for block in blocks) for rows in (support, queries))
     return learner.present(own, own), learner.present(others, own)
 
 
-def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[Any, Any]:
+def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[PyTree, PyTree]:
     own, others = (tuple(map(learner.transform, blocks)) for blocks in (support, queries))
     return learner.present(own, own), learner.present(others, own)
 
@@ -44,7 +46,7 @@ def _from_grams(learner: Learner, grams: Blocks, support: Rows, queries: Rows) -
     return _Products(tuple(_take(gram, (support[:, None], images)) for gram in grams))
 
 
-def unpack(learner: Learner, supplied: Any) -> tuple[Any, Any]:
+def unpack(learner: Learner, supplied: PyTree) -> tuple[PyTree, PyTree]:
     """One episode's input. Inside the learner's program, transposing it costs nothing."""
     if not isinstance(supplied, _Products):
         return supplied
@@ -53,7 +55,7 @@ def unpack(learner: Learner, supplied: Any) -> tuple[Any, Any]:
     return (own[0], others[0]) if learner.input == "products" else (own, others)
 
 
-def _take(array: Array, index: Any) -> Array:
+def _take(array: Array, index: Array | tuple[Array, Array]) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -102,7 +104,7 @@ class Loader:
     def unload(self) -> None:
         self._held = ()
 
-    def __call__(self, support: np.ndarray, queries: np.ndarray) -> Any:
+    def __call__(self, support: np.ndarray, queries: np.ndarray) -> PyTree:
         """A chunk's inputs, for `unpack`."""
         if self.resident:
             return self._compiler(self.gather, self._held, support, queries)
@@ -122,7 +124,7 @@ class Loader:
         return _settled(self._compiler(jnp.add, total, gram))
 
 
-def _settled(arrays: Any) -> Any:
+def _settled(arrays: PyTree) -> PyTree:
     """Reading ahead of a CPU would only fill the memory that the two share."""
     return jax.block_until_ready(arrays) if devices.on_cpu() else arrays
 

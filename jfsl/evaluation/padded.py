@@ -1,10 +1,9 @@
 """Runs episodes of many sizes in a few programs, each at the smallest padding that holds it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from jfsl.data.samplers.episodes import Episodes, Padding, Setting
 from jfsl.evaluation.loader import Loader
@@ -40,7 +39,7 @@ class PaddedRunners:
                 self._runners.append((padding, served, runner))
         self.key = b"".join(runner.key for *_, runner in self._runners)
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: PyTree) -> None:
         for *_, runner in self._runners:
             runner.weights = devices.replicate(weights)
 

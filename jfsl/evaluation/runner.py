@@ -3,16 +3,15 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jfsl.data.samplers.episodes import Episodes
 from jfsl.evaluation.loader import Loader, from_blocks, unpack
-from jfsl.learners.base import Learner, Mask, Task
+from jfsl.learners.base import Blocks, Learner, Mask, Task
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.runtime import devices, host, programs
 from jfsl.runtime.hashing import digest
@@ -63,7 +62,7 @@ class Runner:
         learner, shape = self._learner, jax.ShapeDtypeStruct
         blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
 
-        def from_features(blocks: Any, episode: Any, weights: Any) -> tuple[Array, Any]:
+        def from_features(blocks: Blocks, episode: PyTree, weights: PyTree) -> tuple[Array, PyTree]:
             blocks = tuple(learner.transform(block) for block in blocks)
             inputs = from_blocks(learner, blocks, episode.support, episode.queries)
             state = self._fit(weights, inputs[0], episode)
@@ -130,24 +129,24 @@ class Runner:
         # Equal chunks leave the last one next to no repeats.
         return math.ceil(most / math.ceil(most / largest)), workers
 
-    def _solve(self, weights: Any, *chunk: Any) -> Array:
-        def outcome(inputs: tuple[Any, Episodes]) -> Array:
+    def _solve(self, weights: PyTree, *chunk: PyTree) -> Array:
+        def outcome(inputs: tuple[PyTree, Episodes]) -> Array:
             (support, queries), episode = unpack(self._learner, inputs[0]), inputs[1]
             return self._judge(weights, self._fit(weights, support, episode), queries, episode)
 
         return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
 
-    def _arguments(self, weights: Any) -> Any:
+    def _arguments(self, weights: PyTree) -> PyTree:
         return self._params if weights is None else weights
 
-    def _fit(self, weights: Any, support: Any, episode: Any) -> Any:
+    def _fit(self, weights: PyTree, support: PyTree, episode: PyTree) -> PyTree:
         key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
         mask = Mask(episode.support_mask, episode.class_mask)
         return self._learner.fit(
             self._arguments(weights), key, support, episode.support_labels, mask
         )
 
-    def _judge(self, weights: Any, state: Any, queries: Any, episode: Any) -> Array:
+    def _judge(self, weights: PyTree, state: PyTree, queries: PyTree, episode: PyTree) -> Array:
         learner, params, real = self._learner, self._arguments(weights), episode.query_mask
         padded = Task(len(episode.class_mask), tuple(self._widths))
         scores = learner.scores(params, state, queries, real, padded)

@@ -47,7 +47,7 @@ def check_sampling(count: int, seed: int) -> None:
         raise InputError(f"The seed must not be negative, but is {seed}.")
 
 
-def _check_integers(*values: Any) -> None:
+def _check_integers(*values: object) -> None:
     for value in values:
         if not isinstance(value, numbers.Integral):
             raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")

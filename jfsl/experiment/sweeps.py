@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import difflib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -19,9 +20,10 @@ from jfsl.evaluation.results import Result, Tables
 from jfsl.evaluation.sweep import Sweep, check_sampling, choose_settings
 from jfsl.experiment import importance, search
 from jfsl.learners.registry import Method, find_method, head_methods, look_up
-from jfsl.learners.settings import read_settings
+from jfsl.learners.settings import PUBLISHED, read_settings
 from jfsl.learners.trained.base import Trained
 from jfsl.models import runs, specs
+from jfsl.models.extractors import PRETRAINED
 from jfsl.report.terminal import print_table
 from jfsl.storage.paths import as_path
 
@@ -154,7 +156,7 @@ def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[
     )
     if options.study:
         return list(STUDIES[options.study].sweeps(options, base))
-    methods = _methods(options, dataset)
+    methods = _methods(options, dataset, list(trained_on))
     sweeps = [
         dataclasses.replace(base, methods=(method,), extractors=(source,))
         for each in methods
@@ -165,18 +167,22 @@ def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[
     return sweeps + [dataclasses.replace(base, methods=others)] * bool(others)
 
 
-def _methods(options: Options, dataset: Dataset) -> list[Method | Trained]:
+def _methods(options: Options, dataset: Dataset, blocks: list[str]) -> list[Method | Trained]:
     methods = list(dict.fromkeys(map(find_method if dataset.blocks else look_up, options.methods)))
     if not options.head_settings:
         return methods
     file = as_path(options.head_settings)
     settings, searched_on = read_settings(file / "head_settings.csv" if file.is_dir() else file)
+    unset = [block for block in blocks if block not in settings]
+    for typed in settings.keys() - {*blocks, *PUBLISHED, *PRETRAINED}:
+        if close := difflib.get_close_matches(typed, unset, n=1, cutoff=0.85):
+            raise InputError(f"{file} has settings for '{typed}'. Did you mean '{close[0]}'?")
     name, split, _ = named.parse(dataset.name)
     for other_name, other_split, _ in map(named.parse, searched_on):
         if name == other_name and (split == other_split or not (split and other_split)):
             raise InputError(
-                f"{file} was searched on {name}, so testing on {dataset.name} would flatter it. "
-                "Test on another dataset or another split."
+                f"{file} was searched on {name}, so testing on {dataset.name} would overstate "
+                "the accuracy. Test on another dataset or another split."
             )
     own = head_methods(settings, options.head_settings)
     return [own.get(m.name, m) if isinstance(m, Method) and m.built_in else m for m in methods]

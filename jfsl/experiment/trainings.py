@@ -113,7 +113,7 @@ def _check_ported(options: Options, opened: object) -> None:
 
 def _check_fields(options: Options) -> None:
     if len(options.datasets) != 1:
-        raise InputError("Training takes one dataset. Name those to test on in train.test_on.")
+        raise InputError("Training takes one dataset. List the test datasets in train.test_on.")
     if find_trained(options.train.method).modulates:
         raise InputError("FiLM is trained in a bank. See the config sur_bank_small:film.")
     for method in options.methods:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -131,7 +131,7 @@ def embed(
             stack.enter_context(network.store)
         bar = tqdm(desc="Embedding", total=len(jobs), unit="image", delay=1, leave=False)
         stack.enter_context(bar)
-        batches = _batches(_decoded(networks, jobs, failures), size)
+        batches = itertools.batched(_decoded(networks, jobs, failures), size)
         # A CPU's small batches each keep a core busy. An accelerator runs one as the next arrives.
         at_once = host.cores() if devices.on_cpu() else 2
         run = functools.partial(_embed_batch, networks)
@@ -162,13 +162,8 @@ def _decoded(
         return done
 
     readers = host.readers(bool(jobs) and "://" in examples.describe(jobs[0].source, 0))
-    tasks = _batches(jobs, min(len(jobs) // (4 * readers) + 1, _IMAGES_PER_TASK))
+    tasks = itertools.batched(jobs, min(len(jobs) // (4 * readers) + 1, _IMAGES_PER_TASK))
     return itertools.chain.from_iterable(host.in_threads(decode, tasks, readers))
-
-
-def _batches[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
 def _embed_batch(

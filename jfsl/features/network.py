@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import PIL
 
@@ -70,7 +69,7 @@ class Network:
         return self.store
 
 
-def load_networks(given: Any) -> list[Network]:
+def load_networks(given: object) -> list[Network]:
     chosen = specs.parse(given)
     specs.check_available(chosen)
     return networks_of(chosen)
@@ -83,7 +82,7 @@ def networks_of(chosen: Sequence[specs.ExtractorSpec]) -> list[Network]:
     def network(spec: specs.ExtractorSpec, bundle: Bundle, output: int) -> Network:
         own = program(bundle)
         if output >= (count := len(own.metadata["widths"])):
-            raise InputError(f"{own.name} has the layers 1 to {count}.")
+            raise InputError(f"{own.name} has only the layers 1 to {count}.")
         return Network(spec.block, own, output, own.view)
 
     pairs = zip(chosen, bundles.bundle(chosen), strict=True)

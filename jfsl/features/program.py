@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 from jfsl.data.images import View
-from jfsl.errors import InputError
+from jfsl.errors import InputError, located
 from jfsl.models.bundles import Bundle, Loaded
 from jfsl.runtime import devices, first_use, programs
 from jfsl.runtime.hashing import digest
@@ -32,7 +32,7 @@ class _Traced(NamedTuple):
     batch: int  # On each device.
     metadata: dict[str, Any]
 
-    def embed(self, weights: Any, batch: Array) -> list[Array]:
+    def embed(self, weights: list[Array], batch: Array) -> list[Array]:
         return jax.core.eval_jaxpr(self.jaxpr, weights, batch)
 
 
@@ -181,7 +181,10 @@ def _jaxpr(name: str, loaded: Loaded, batch: int) -> Any:
         with devices.targeting(), jax.default_matmul_precision("float32"):
             return jax.make_jaxpr(loaded.embed)(pixels)
     except Exception as error:
-        raise InputError(f"Extractor {name} failed on {pixels.shape} images: {error}") from error
+        raise InputError(
+            f"Extractor {name} failed on images of shape {pixels.shape}. "
+            f"It must be code that JAX can trace. {located(error)}"
+        ) from error
 
 
 def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:

@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jfsl.errors import InputError, unknown
 
 Labels = Int[Array, " support"]
 Blocks = tuple[Float[Array, "image _dim"], ...]
 Scores = Float[Array, "query way"]
+Input = Literal["features", "blocks", "products", "block_products"]
 
 
 class Mask(NamedTuple):
@@ -75,19 +78,27 @@ class Learner:
         weights: A pytree of arrays that takes the place of `params`, and is not compiled in.
         on_products: A learner of inner products that ranks the classes alike. Sweeps run it in
             this one's place where a dataset's Gram matrix fits and pays.
+        name: Its name in results, when it is passed as an object.
     """
 
     fit: Callable[..., Any]
     score: Callable[..., Array]
     params: Callable[[Task], Any] = _no_params
-    input: Literal["features", "blocks", "products", "block_products"] = "features"
+    input: Input = "features"
     transform: Callable[[Array], Array] = _unchanged
     selection: Callable[..., Float[Array, " block"]] | None = None
     transductive: bool = False
     per_block: bool = False
     variants: tuple[str, ...] = ()
-    weights: Any = None
+    weights: PyTree = None
     on_products: "Learner | None" = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.input not in get_args(Input):
+            raise unknown("input of a learner", self.input, get_args(Input))
+        if not callable(self.params):
+            raise InputError("A learner's params must be a function, such as lambda task: {...}.")
 
     @property
     def takes_products(self) -> bool:
@@ -100,16 +111,16 @@ class Learner:
         return any(each.default is each.empty or "mask" in each.name for each in positional[3:4])
 
     def scores(
-        self, params: Any, state: Any, queries: Any, real: Bool[Array, " query"], task: Task
+        self, params: Any, state: PyTree, queries: Any, real: Bool[Array, " query"], task: Task
     ) -> Array:
         """Calls `score` for sweeps and the classifier alike. `task.ways` counts padding too."""
         scores = self.score(params, state, queries, *[real] * self.takes_query_mask)
         several = len(task.blocks) if self.per_block else len(self.variants)
         if scores.shape != (expected := (*[several] * bool(several), len(real), task.ways)):
-            raise ValueError(f"score returned shape {scores.shape}, not {expected}")
+            raise ValueError(f"score returned shape {scores.shape}, not {expected} (queries, ways)")
         return scores
 
-    def present(self, blocks: Blocks, support: Blocks) -> Any:
+    def present(self, blocks: Blocks, support: Blocks) -> PyTree:
         """Turns transformed blocks into this learner's input."""
         if self.takes_products:
             products = tuple(block @ other.T for block, other in zip(blocks, support, strict=True))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +39,12 @@ def grids(
             yield Grid(tuple(sorted(set(steps))), units, pairs[start : start + size])
 
 
-def fit(grid: Grid, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask) -> list[Any]:
+def fit(
+    grid: Grid, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
+) -> list[head.AnyHead]:
     start = head.initial_head(key, support.shape[1], grid.hidden, mask)
 
-    def stops(lr: Any, gamma: Any) -> list[Any]:
+    def stops(lr: float, gamma: float) -> list[head.AnyHead]:
         heads, state = [], (start, None)
         for done, steps in itertools.pairwise((0, *grid.steps)):
             params = HeadParams(steps - done, grid.hidden, lr, gamma)
@@ -54,7 +56,9 @@ def fit(grid: Grid, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mas
 
 
 @tensor_cores()
-def score(grid: Grid, stops: list[Any], queries: Array) -> Float[Array, "setting query way"]:
+def score(
+    grid: Grid, stops: list[head.AnyHead], queries: Array
+) -> Float[Array, "setting query way"]:
     return jnp.concatenate([jax.vmap(lambda one: one(queries))(heads) for heads in stops])
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jfsl.learners.base import Labels, Learner, Mask, Scores, cross_entropy
 from jfsl.learners.settings import HeadParams, head_params
@@ -67,8 +67,13 @@ def initial_head(key: PRNGKeyArray, dim: int, hidden: int, mask: Mask) -> AnyHea
 
 @tensor_cores()
 def descend(
-    params: HeadParams, head: AnyHead, moments: Any, support: Array, labels: Labels, mask: Mask
-) -> tuple[tuple[AnyHead, Any], Float[Array, " step"]]:
+    params: HeadParams,
+    head: AnyHead,
+    moments: optax.OptState,
+    support: Array,
+    labels: Labels,
+    mask: Mask,
+) -> tuple[tuple[AnyHead, optax.OptState], Float[Array, " step"]]:
     """Takes full-batch Adam steps, from rest if `moments` is None. Also gives each step's loss."""
     adam = optax.adam(params.lr)
 
@@ -76,7 +81,7 @@ def descend(
         penalty = head.norms()
         return cross_entropy(head(support), labels, mask) + params.gamma * penalty
 
-    def step(carry: tuple[AnyHead, Any], _: None) -> tuple[tuple[Any, Any], Array]:
+    def step(carry: tuple[AnyHead, optax.OptState], _: None) -> tuple[PyTree, Array]:
         head, moments = carry
         value, gradient = jax.value_and_grad(loss)(head)
         updates, moments = adam.update(gradient, moments)
@@ -103,7 +108,7 @@ def train_fused(
         penalty = params.gamma * jnp.linalg.norm(rest.w2)
         return cross_entropy(rest.logits(outputs), labels, mask) + penalty
 
-    def step(number: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(number: Array, carry: PyTree) -> PyTree:
         layer, rest, moments = carry
         slope, gradient = jax.grad(loss, (0, 1))(layer.outputs, rest)
         updates, moments = adam.update(gradient, moments)

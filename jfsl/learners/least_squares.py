@@ -1,11 +1,11 @@
 """Class-balanced ridge regression with an intercept, and its exact leave-one-out predictions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jfsl.learners.base import Labels, Mask, one_hot
 from jfsl.runtime import devices
@@ -53,11 +53,11 @@ class Problem(NamedTuple):
 
 
 def solve(
-    centred: Callable[[Any], Float[Array, "row dim"]],
+    centred: Callable[[Array | slice], Float[Array, "row dim"]],
     dim: int,
     problem: Problem,
     penalty: Array,
-    judged: Any = slice(None),
+    judged: Array | slice = slice(None),
 ) -> tuple[Float[Array, "dim way"], Float[Array, "judged way"], Float[Array, "support way"]]:
     """Solves in the smaller of sample and feature space.
 
@@ -73,7 +73,7 @@ def solve(
     # The scatter matrix is symmetric, so bands of its upper half take half of the time and memory.
     starts = range(0, dim, _BAND_ROWS)
 
-    def add(sums: Any, page: tuple[Array, Array]) -> tuple[Any, None]:
+    def add(sums: PyTree, page: tuple[Array, Array]) -> tuple[PyTree, None]:
         rows, root = page[0], jnp.sqrt(page[1])[:, None]
         x = root * centred(rows)
         columns = materialised(x.T)

@@ -1,11 +1,11 @@
 """The rules of ProtoNet (Snell et al. 2017) and of easyfsl's Finetune, on any frozen features."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jfsl.learners.base import (
     Labels,
@@ -27,25 +27,31 @@ class FinetuneParams(NamedTuple):
     lr: float = 1e-4
 
 
-def fit_means(params: Any, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask) -> Array:
+def fit_means(
+    params: object, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
+) -> Array:
     return class_means(support, labels, mask)
 
 
 @tensor_cores()
-def score_distances(params: Any, means: Prototypes, queries: Float[Array, "query dim"]) -> Scores:
+def score_distances(
+    params: object, means: Prototypes, queries: Float[Array, "query dim"]
+) -> Scores:
     """Minus the squared distances, but for a term that is the same for all classes."""
     return 2 * queries @ means.T - jnp.sum(means**2, axis=1)
 
 
 def _fit_on_products(
-    params: Any, key: PRNGKeyArray, gram: Array, labels: Labels, mask: Mask
-) -> Any:
+    params: object, key: PRNGKeyArray, gram: Array, labels: Labels, mask: Mask
+) -> PyTree:
     """Each class mean as a mix of the support images, and its squared norm."""
     averaging = class_means(jnp.eye(len(gram)), labels, mask)
     return averaging, jnp.sum(averaging @ gram * averaging, axis=1)
 
 
-def _score_on_products(params: Any, state: Any, products: Float[Array, "query support"]) -> Scores:
+def _score_on_products(
+    params: object, state: PyTree, products: Float[Array, "query support"]
+) -> Scores:
     averaging, squared_norms = state
     return 2 * (averaging @ products.T).T - squared_norms
 
@@ -63,7 +69,7 @@ def finetune(
     def loss(products: Array, prototypes: Prototypes) -> Array:
         return cross_entropy(_cosines(products, prototypes), labels, mask)
 
-    def step(_: int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(_: int, carry: PyTree) -> PyTree:
         slope, through_norms = jax.grad(loss, (0, 1))(carry[0] @ columns, carry[0])
         update, moments = adam.update(slope @ directions + through_norms, carry[1])
         return carry[0] + update, moments
@@ -73,7 +79,7 @@ def finetune(
 
 
 @tensor_cores()
-def score_cosines(params: Any, prototypes: Prototypes, queries: Array) -> Scores:
+def score_cosines(params: object, prototypes: Prototypes, queries: Array) -> Scores:
     return _cosines(prototypes @ l2_normalise(queries).T, prototypes)
 
 

@@ -95,7 +95,8 @@ def look_up(given: Any) -> Method | Trained:
         return given
     if not isinstance(given, str):
         named = given.fit if isinstance(given, Learner) else given
-        return _adopt(getattr(named, "__name__", type(named).__name__), given)
+        name = getattr(given, "name", "") or getattr(named, "__name__", type(named).__name__)
+        return _adopt(name, given)
     if given in (known := LEARNERS | TRAINED):
         return known[given]
     if plugins.is_reference(given):

@@ -85,4 +85,4 @@ def _number(row: Mapping[str, str], name: str, kind: type, path: Path, line: int
         if 0 <= value < math.inf and kind(value) == value and not unclear:
             return kind(value)
     wanted = "a whole number" if kind is int else "a number"
-    raise InputError(f"{path}, line {line}: {name} must be {wanted} from 0, not '{row[name]}'.")
+    raise InputError(f"{path}, line {line}: {name} must be {wanted}, 0 or more, not '{row[name]}'.")

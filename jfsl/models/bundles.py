@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jfsl.data.dataset import BlockSpec
 from jfsl.data.images import View
@@ -76,7 +76,7 @@ def _family(members: Sequence[runs.Run]) -> Loaded:
     first = members[0].extractor()
 
     def embed(pixels: Array) -> list[Features]:
-        def domain(own: Any) -> Features:
+        def domain(own: PyTree) -> Features:
             return dataclasses.replace(first, network=with_weights(network, same | own))(pixels)
 
         return list(jax.vmap(domain, axis_size=len(members))(stacked))

@@ -60,6 +60,10 @@ class Extractor:
     trusted: bool = False
     trained_on: str = ""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.view, View):
+            raise InputError(f"An extractor's view must be a jfsl.View, not {self.view!r}.")
+
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
         return self._embed(lambda images: [self.network(images)], pixels)[0]
 
@@ -157,7 +161,10 @@ def adopt(name: str, backbone: Any) -> Extractor:
     extractor = backbone if isinstance(backbone, Extractor) else Extractor(name, backbone)
     network = extractor.network
     if isinstance(network, type) or not callable(network):
-        raise InputError(f"Extractor {name} must be a built network, not {network!r}.")
+        raise InputError(
+            f"Extractor {name} must be a built network, "
+            f"such as Net(nnx.Rngs(0)), and not {network!r}."
+        )
     if isinstance(network, nnx.Module):
         network = nnx.clone(network)
         network.eval()  # Batch statistics and dropout would make features depend on the batch.

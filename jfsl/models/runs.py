@@ -137,7 +137,7 @@ def member_folder(bank: str, domain: str, film: bool = False) -> str:
     return f"{bank.rstrip('/')}/{'film' if film else 'networks'}/{domain}"
 
 
-def is_run(choice: Any) -> bool:
+def is_run(choice: object) -> bool:
     """Whether this is a run's workdir, perhaps followed by `=package.module:backbone`."""
     return (
         isinstance(choice, str)

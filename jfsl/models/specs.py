@@ -98,7 +98,7 @@ class FromRun(ExtractorSpec):
         return adopt(self.name, self.run.extractor())
 
 
-def parse(given: Any, weights_folder: Path | None = None) -> tuple[ExtractorSpec, ...]:
+def parse(given: object, weights_folder: Path | None = None) -> tuple[ExtractorSpec, ...]:
     """Takes one extractor, several, or several in one string with commas. Gives one per block.
 
     Built-in extractors take their weights from `weights_folder`, where it has them.
@@ -127,7 +127,7 @@ def parse(given: Any, weights_folder: Path | None = None) -> tuple[ExtractorSpec
     return tuple(specs)
 
 
-def spelled_out(given: Any) -> list[Any]:
+def spelled_out(given: object) -> list[Any]:
     """One entry per block: lists, ranges of layers and folders of runs are taken apart."""
     if isinstance(given, str):
         given = [each.strip() for each in given.split(",") if each.strip()]
@@ -180,12 +180,12 @@ def beyond_ilsvrc(blocks: Sequence[str]) -> str:
     return ", ".join(f"{name} ({seen})" for name, seen in data.items() if seen not in ("", ILSVRC))
 
 
-def _match_layers(given: Any) -> re.Match[str] | None:
+def _match_layers(given: object) -> re.Match[str] | None:
     found = _WITH_LAYERS.fullmatch(given) if isinstance(given, str) else None
     return None if not found or runs.is_run(given) else found
 
 
-def _blocks(given: Any) -> list[Any]:
+def _blocks(given: object) -> list[Any]:
     if found := _match_layers(given):
         layers = layer_numbers(found["layers"])
         return [f"{found['name']}@{layer}{found['rest'] or ''}" for layer in layers]
@@ -195,5 +195,5 @@ def _blocks(given: Any) -> list[Any]:
     members = [f"{folder}/{n}" for n in names if as_path(f"{folder}/{n}").is_dir()]
     untrained = [member for member in members if not runs.is_run(member)]
     if 0 < len(untrained) < len(members):
-        raise InputError(f"{given} holds runs, but {some(untrained)} is not one, or not yet.")
+        raise InputError(f"{given} holds runs, but {some(untrained)} is not a finished run.")
     return [given] if len(untrained) == len(members) else members

@@ -98,7 +98,7 @@ def gather(value: Any = None) -> list[Any]:
     return [reply["value"] for reply in replies]
 
 
-def gather_shares(own: Sequence[Any]) -> list[Any]:
+def gather_shares[Item](own: Sequence[Item]) -> list[Item]:
     """Puts together again what `share` split."""
     shares = gather(own)
     return [shares[i % size()][i // size()] for i in range(sum(map(len, shares)))]

@@ -94,12 +94,12 @@ def max_pool(x: Maps, size: int = 3) -> Maps:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _max_pool(x: Maps, size: int, sides: Any) -> Maps:
+def _max_pool(x: Maps, size: int, sides: tuple[int, ...]) -> Maps:
     # On a CPU these slices run three times as fast as reduce_window.
     return functools.reduce(jnp.maximum, _taps(x, size, 2))
 
 
-def _pool_forward(x: Maps, size: int, sides: Any) -> tuple[Maps, Array]:
+def _pool_forward(x: Maps, size: int, sides: tuple[int, ...]) -> tuple[Maps, Array]:
     # JAX's own gradient looks for values equal to the maximum. It loses some of them when XLA
     # computes the input twice, in kernels that round differently.
     best, *others = _taps(x, size, 2)
@@ -109,7 +109,7 @@ def _pool_forward(x: Maps, size: int, sides: Any) -> tuple[Maps, Array]:
     return best, winner
 
 
-def _pool_backward(size: int, sides: Any, winner: Array, slope: Maps) -> tuple[Maps]:
+def _pool_backward(size: int, sides: tuple[int, ...], winner: Array, slope: Maps) -> tuple[Maps]:
     """Each 2 × 2 cell of the input lies in its own window and, at size 3, in the next ones."""
     batch, rows, columns, channels = slope.shape
     total: Any = 0

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import PyTree
 
 from jfsl.errors import unknown
 from jfsl.runtime import host
@@ -80,12 +81,12 @@ def _sharding(*axes: str) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("batch",)), jax.P(*axes))
 
 
-def replicate(arrays: Any) -> Any:
+def replicate(arrays: PyTree) -> PyTree:
     """Puts a copy on each of this process's devices."""
     return jax.device_put(arrays, _sharding() if jax.local_device_count() > 1 else None)
 
 
-def scatter(arrays: Any) -> Any:
+def scatter(arrays: PyTree) -> PyTree:
     """Splits the first axis between this process's devices."""
     return jax.device_put(arrays, _sharding("batch") if jax.local_device_count() > 1 else None)
 
@@ -95,7 +96,7 @@ def spread(function: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
     if jax.local_device_count() == 1:
         return function
 
-    def on_devices(*arguments: Any) -> Any:
+    def on_devices(*arguments: PyTree) -> PyTree:
         mesh, split = _sharding().mesh, jax.P("batch")
         specs = tuple(jax.P() if i < shared else split for i in range(len(arguments)))
         return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(

@@ -7,16 +7,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jfsl.errors import InputError
 from jfsl.runtime import devices, programs
 from jfsl.storage.memo import remembered
 from jfsl.storage.paths import cache_dir
 
-Run = Callable[[], Any]
+Run = Callable[[], PyTree]
 
 # Why each program that this process has met cannot be used, or nothing if it can.
-faults: dict[tuple[Any, ...], str] = {}
+faults: dict[tuple[object, ...], str] = {}
 
 
 def passes(
@@ -45,12 +46,14 @@ def passes(
     return not faults[key]
 
 
-def run(function: Callable[..., Any], *arguments: Any) -> Run:
+def run(function: Callable[..., Any], *arguments: PyTree) -> Run:
     """A `fast` or `twin` that compiles a function as all of our programs are compiled."""
     return lambda: programs.Compiler()(function, *arguments)
 
 
-def _compare(target: devices.Target, fast: Run, twin: Run, tolerance: Any) -> str:
+def _compare(
+    target: devices.Target, fast: Run, twin: Run, tolerance: float | Sequence[float]
+) -> str:
     with devices.targeting(target, precision="float32"):
         expected = jax.device_get(jax.tree.leaves(twin()))
     try:

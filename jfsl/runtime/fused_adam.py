@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 _B1, _B2, _EPSILON = 0.9, 0.999, 1e-8
 Support = Float[Array, "support dim"]
@@ -30,7 +30,7 @@ class Factors(NamedTuple):
     correction: Array  # The second moment's.
 
     @classmethod
-    def of(cls, layer: Layer, gamma: Any, lr: Any, count: Array) -> "Factors":
+    def of(cls, layer: Layer, gamma: float, lr: float, count: Array) -> "Factors":
         """`count` is 1 in the first step."""
         return cls(gamma / layer.norm, lr / (1 - _B1**count), 1 / (1 - _B2**count))
 
@@ -39,12 +39,12 @@ class Factors(NamedTuple):
 
 
 class FusedAdam(Protocol):
-    def inputs(self, support: Support) -> Any:
+    def inputs(self, support: Support) -> PyTree:
         """The support set, as `start` and `step` take it."""
 
-    def start(self, inputs: Any, w1: Weights) -> Layer: ...
+    def start(self, inputs: PyTree, w1: Weights) -> Layer: ...
 
-    def step(self, inputs: Any, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
+    def step(self, inputs: PyTree, layer: Layer, slope: Outputs, factors: Factors) -> Layer:
         """`slope` is the loss's gradient at `layer.outputs`."""
 
     def weights(self, layer: Layer) -> Weights:

@@ -12,13 +12,12 @@ A key is the `digest` of everything that decides a value, and of no name or path
 """
 
 import hashlib
-from typing import Any
 
 import jax
 import numpy as np
 
 
-def digest(*parts: Any) -> bytes:
+def digest(*parts: object) -> bytes:
     """Identifies arrays by their content, programs by their operations, and the rest by repr."""
     result = hashlib.sha256()
     for part in parts:

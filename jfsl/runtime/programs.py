@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jfsl.runtime import devices, tf32
 
@@ -27,7 +28,7 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
-_needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_needs: weakref.WeakKeyDictionary[jax.stages.Compiled, int] = weakref.WeakKeyDictionary()
 
 
 class TooLarge(MemoryError):
@@ -52,7 +53,9 @@ def settings() -> str:
     return f"{devices.target()} {sorted(flags.items())}"
 
 
-def lower(function: Callable[..., Any], *examples: Any, donated: Any = None) -> jax.stages.Lowered:
+def lower(
+    function: Callable[..., Any], *examples: PyTree, donated: int | None = None
+) -> jax.stages.Lowered:
     # Left alone, a GPU would round every product to TF32 and a TPU to bfloat16, Gram matrices too.
     with devices.targeting(), jax.default_matmul_precision("float32"):
         traced = jax.jit(function, donate_argnums=donated).trace(*examples)
@@ -98,13 +101,13 @@ class Compiler:
 
     def __init__(self, frugal: bool = False) -> None:
         self.seconds, self._frugal = 0.0, frugal
-        self._programs: dict[Any, jax.stages.Compiled] = {}
+        self._programs: dict[object, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def __call__(self, function: Callable[..., Any], *arguments: PyTree) -> PyTree:
         return self.compiled(function, *arguments)(*arguments)
 
-    def compiled(self, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
+    def compiled(self, function: Callable[..., Any], *arguments: PyTree) -> jax.stages.Compiled:
         arrays, structure = jax.tree.flatten(arguments)
         signature = (function, devices.target(), structure, *((a.shape, a.dtype) for a in arrays))
         with self._lock:
@@ -120,8 +123,8 @@ class Compiler:
     def in_pages(
         self,
         function: Callable[..., Any],
-        rows: Any,
-        *shared: Any,
+        rows: PyTree,
+        *shared: PyTree,
         size: int = PAGE_ROWS,
         out: np.ndarray | None = None,
     ) -> np.ndarray:
@@ -129,7 +132,7 @@ class Compiler:
 
         One program then serves any number of rows, and gives each the same result in any company.
         """
-        count, pending = len(jax.tree.leaves(rows)[0]), collections.deque[tuple[int, Any]]()
+        count, pending = len(jax.tree.leaves(rows)[0]), collections.deque[tuple[int, jax.Array]]()
         for start in range(0, count, size):
             places = np.arange(start, start + size).clip(max=count - 1)
             page = self(function, jax.tree.map(operator.itemgetter(places), rows), *shared)

@@ -49,6 +49,7 @@ def train(training: Training) -> None:
                 step, weights = int(state.step), stepper.weights(state)
                 if not all(np.isfinite(np.asarray(each)).all() for each in weights.values()):
                     raise _diverged(training, step)
+                host.keep_freed_memory(any_size=devices.on_cpu())  # Frees the steps' scratch space.
                 accuracy = validation.accuracy(weights)
                 writer.add_scalar("validation/accuracy", accuracy, step)
                 bar.set_postfix_str(f"validation {accuracy:.1f}%")
@@ -77,7 +78,7 @@ def is_finished(training: Training) -> bool:
 
 
 def _stretches(
-    training: Training, stepper: Stepper, state: State, writer: Any, bar: tqdm
+    training: Training, stepper: Stepper, state: State, writer: SummaryWriter, bar: tqdm
 ) -> Iterator[State]:
     """Takes the remaining steps, and yields the state whenever it is time to validate."""
     first = int(state.step)
@@ -110,7 +111,9 @@ def _stretches(
             yield state
 
 
-def _restore(training: Training, checkpointer: Any, like: dict[str, Any]) -> dict[str, Any]:
+def _restore(
+    training: Training, checkpointer: ocp.training.Checkpointer, like: dict[str, Any]
+) -> dict[str, Any]:
     try:
         saved = checkpointer.load_checkpointables(None, like)
         recorded = checkpointer.checkpointables_metadata().custom_metadata or {}
@@ -127,7 +130,7 @@ def _checksum(state: State) -> str:
     return digest(*jax.tree.leaves(jax.device_get(state))).hex()
 
 
-def _checkpointer(training: Training) -> Any:
+def _checkpointer(training: Training) -> ocp.training.Checkpointer:
     return ocp.training.Checkpointer(
         str((as_path(training.folder) / _CHECKPOINTS).absolute()),
         preservation_policy=ocp.training.preservation_policies.LatestN(1),
@@ -136,7 +139,7 @@ def _checkpointer(training: Training) -> Any:
 
 
 @contextlib.contextmanager
-def _logs(training: Training, step: int) -> Iterator[tuple[Any, tqdm]]:
+def _logs(training: Training, step: int) -> Iterator[tuple[SummaryWriter, tqdm]]:
     folder, first = as_path(training.folder) / "tensorboard", not cluster.index()
     with (
         SummaryWriter(
@@ -161,7 +164,7 @@ def _diverged(training: Training, step: int) -> InputError:
     )
 
 
-def _summary(training: Training, best: Any) -> str:
+def _summary(training: Training, best: dict[str, float]) -> str:
     return f"{best['accuracy']:.1f}% in validation at step {best['step']:,} of {training.steps:,}"
 
 

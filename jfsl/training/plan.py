@@ -204,7 +204,8 @@ def _check_fields(
         raise InputError(f"train.resize must be 0, for whole images, or at least {train.size}.")
     if not len(train.beta) == len(train.auxiliary_temperature) == 2:
         raise InputError(
-            "train.beta and train.auxiliary_temperature take two values: for one shot, and more."
+            "train.beta and train.auxiliary_temperature each take two values. The first is for one "
+            "shot, and the second for more."
         )
     if train.init == "resnet18" != train.backbone:
         raise InputError(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jfsl.learners.trained.base import Batch, Model
 from jfsl.models.extractors import normalise
@@ -23,13 +23,13 @@ from jfsl.training.precision import computing_in, default_precision
 class State(NamedTuple):
     params: Weights
     statistics: Weights
-    moments: Any
+    moments: optax.OptState
     step: Array
 
 
 class Input(NamedTuple):
-    pixels: Any
-    labels: Any
+    pixels: Array
+    labels: Array
     teacher: Weights
 
 
@@ -70,13 +70,13 @@ class Stepper:
         """The program overwrites the state that it is given."""
         return programs.lower(self.steps, state, batch, donated=0)
 
-    def _replicated(self, arrays: Any) -> Any:
+    def _replicated(self, arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda array: self._place(np.asarray(array)), arrays)
 
     def _sharding(self, *axes: str | None) -> jax.NamedSharding:
         return jax.NamedSharding(self.mesh, jax.P(*axes))
 
-    def _place(self, array: np.ndarray, *axes: str | None) -> Any:
+    def _place(self, array: np.ndarray, *axes: str | None) -> Array:
         return jax.make_array_from_process_local_data(self._sharding(*axes), array)
 
     def steps(self, state: State, batch: Input) -> tuple[State, Float[Array, " step"]]:
@@ -103,7 +103,7 @@ class Stepper:
         episodes = (batch.pixels, batch.labels, jax.random.split(key, len(batch.labels)))
         derive: Callable[..., Any] = jax.value_and_grad(self._episode_loss, has_aux=True)
 
-        def add(carry: tuple[Weights, Weights], episode: Any) -> tuple[Any, Array]:
+        def add(carry: tuple[Weights, Weights], episode: tuple[Array, ...]) -> tuple[PyTree, Array]:
             (loss, statistics), gradient = derive(state.params, carry[1], batch.teacher, episode)
             return (jax.tree.map(jnp.add, carry[0], gradient), statistics), loss
 

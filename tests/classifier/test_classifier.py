@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import own
@@ -130,6 +131,45 @@ def test_loading_imports_nothing_that_the_file_names(photos, tmp_path):
         FewShotClassifier.load(tmp_path / "model", method="own:nearest_mean")
 
 
+def test_own_code_may_come_back_under_another_name_but_not_changed(photos, tmp_path):
+    fitted = FewShotClassifier([own.small, own.other], own.nearest_mean).fit(photos)
+    fitted.save(file := tmp_path / "model")
+    again = FewShotClassifier.load(file, "own:small,own:other", "own:nearest_mean")
+    np.testing.assert_allclose(again.predict_proba(NEW), fitted.predict_proba(NEW))
+    with pytest.raises(jfsl.InputError, match="weights of small are not those"):
+        FewShotClassifier.load(file, "own:other,own:small", own.nearest_mean)
+    flipped = jfsl.Learner(own.fit, lambda *arguments: -own.score(*arguments))
+    with pytest.raises(jfsl.InputError, match="does not score as it did"):
+        FewShotClassifier.load(file, [own.small, own.other], flipped)
+
+
+def test_mistakes_in_own_code_are_named_with_their_line():
+    def fit(params, key, support, labels, mask):
+        return support[mask.support]
+
+    learner, (blocks, labels) = jfsl.Learner(fit, own.score, name="picky"), clusters()
+    place = rf"(?s)picky.*test_classifier.py, line {fit.__code__.co_firstlineno + 1}\)"
+    for attempt, cause in (
+        (lambda: FewShotClassifier(method=learner).fit(blocks, labels), place),
+        (lambda: jfsl.evaluate(blocks, labels, learner, episodes=2), place),
+        (lambda: jfsl.Learner(fit, own.score, params={"shrink": 1}), "must be a function"),
+        (lambda: jfsl.Learner(fit, own.score, input="feature"), "Did you mean 'features'"),
+        (lambda: jfsl.Extractor("net", own.small.network, 32), "must be a jfsl.View"),
+        (lambda: jfsl.extract(NEW, "own.py:small"), "write own:small"),
+        (lambda: jfsl.extract(NEW, lambda x: np.asarray(x)), "JAX can trace.*test_classifier"),
+    ):
+        with pytest.raises(jfsl.InputError, match=cause):
+            attempt()
+
+
+def test_own_code_is_found_in_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "beside_me.py").write_text("from own import nearest_mean")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [path for path in sys.path if path])
+    blocks, labels = clusters()
+    assert FewShotClassifier(method="beside_me:nearest_mean").fit(blocks, labels).held_out_
+
+
 def version_1_file(path, **changes):
     """Format 1, spelled out. Every later release must open this and give the same answers."""
     header = {
@@ -203,7 +243,7 @@ def test_unlisted_classes_are_flagged_and_listed_ones_seldom():
     ("labels", "options", "cause"),
     [
         (["a"] * 4, {}, "at least 2 classes"),
-        (["a", "b"], {}, "Expected 4 labels"),
+        (["a", "b"], {}, "There are 4 examples"),
         (["a", "b", None, "a"], {}, "missing in row 2"),
         ([0, 1, 0, 1], {"method": "rigde"}, "Did you mean 'ridge'"),
         ([0, 1, 0, 1], {"method": "single", "extractors": "own:small,own:other"}, "only one"),

@@ -166,4 +166,4 @@ def test_bad_stored_features_are_refused_by_block_and_row(tmp_path, sweep):
 
 def test_a_pickle_inside_stored_features_is_not_loaded(tmp_path, sweep):
     np.savez(tmp_path / "pickled.npz", labels=np.array([{}, {}]), block=np.ones((2, 2)))
-    assert "plain arrays" in sweep(tmp_path / "pickled.npz", fails=True)
+    assert "only arrays of numbers or text" in sweep(tmp_path / "pickled.npz", fails=True)

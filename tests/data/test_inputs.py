@@ -221,7 +221,7 @@ def test_commands_take_a_table_and_name_its_faults(photos, tmp_path, capsys):
     assert "4 classes, 12 images" in run(*rows[::2])
     assert "(12 of 12)" in run(*rows, command=("evaluate", tmp_path / "model"))
     message = run(*rows, "ant/0.png,bee", "ant/1.png,", "absent.png,ant", "2.png,ant")
-    causes = "second label in line 26", "missing in line 27", "no file", "Several files"
+    causes = "second label in line 26", "missing in line 27", "No file matches", "Several files"
     assert all(cause in message for cause in causes)
 
 

@@ -106,3 +106,9 @@ def test_whole_classes_are_those_of_the_one_shot_episode(sizes, seed):
         own = whole.support[whole.support_mask & (whole.support_labels == label)]
         chosen = np.searchsorted(np.cumsum(np.maximum(sizes, 16)), image, "right")
         assert sorted(own) == np.flatnonzero(owners == chosen).tolist()
+
+
+def test_a_misspelt_extractor_in_the_settings_is_refused(photos, sweep, tmp_path):
+    rows = ("extractor,ways,steps,hidden,lr,gamma", "library,5,9,8,0.1,0", "own:smal,5,2,8,0.1,0")
+    (file := tmp_path / "head_settings.csv").write_text("\n".join(rows))
+    assert "Did you mean 'own:small'" in sweep(photos, fails=True, head_settings=file)

@@ -8,7 +8,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jfsl.data.benchmarks import layouts, meta_dataset, splits
 from jfsl.data.benchmarks.catalogue import DATASETS
@@ -129,17 +129,14 @@ def _split(dataset: Dataset, name: str, split: str, data_dir: Path) -> Dataset:
     elif name in splits.FILES:
         published = splits.read_splits(name, _split_files(name, data_dir))
     else:
-        reason = "only in CIFAR's own files" if name == "fc100" else "nowhere"
-        raise InputError(f"A split of the classes of {name} is published {reason}.")
+        reason = "needs CIFAR's own files" if name == "fc100" else "has never been published"
+        raise InputError(f"A split of the classes of {name} {reason}.")
     kept = splits.classes_in(published, split, classes, name)
     return dataclasses.replace(dataset, classes={label: classes[label] for label in kept})
 
 
 def _grouped(name: str, listing: layouts.Listing) -> Dataset:
-    classes: dict[str, dict[str, Any]] = {}
-    for label, member, example in listing:
-        classes.setdefault(label, {})[member] = example
-    return Dataset(name, {label: dict(sorted(classes[label].items())) for label in sorted(classes)})
+    return Dataset.of(name, sorted(listing, key=lambda entry: entry[1]))
 
 
 @contextlib.contextmanager

@@ -39,8 +39,8 @@ def read_labels(table: Path) -> Dataset:
             ending = "/" + canonical(name).casefold()
             matches = [m for m in matches if "/" not in name or _ends_with(m, ending)]
             if len(matches) != 1:
-                cause = "Several files could be" if matches else "There is no file"
-                problems[f"{cause} the one in line"].append(f"{line} ({name})")
+                cause = "Several files match" if matches else "No file matches"
+                problems[f"{cause} the path in line"].append(f"{line} ({name})")
                 continue
             (file,) = matches
         if not (name and label):

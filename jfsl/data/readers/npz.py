@@ -28,7 +28,9 @@ def open_npz(path: Path) -> dict[str, np.ndarray | ArrayFile]:
                 raise ValueError(f"it is past the limit of {MAX_UNPACKED_BYTES:,} bytes")
             return {e.filename.removesuffix(".npy"): _open(file, archive, e) for e in entries}
     except DAMAGED as error:
-        raise InputError(f"Cannot read {path}, which must hold plain arrays: {error}") from error
+        raise InputError(
+            f"Cannot read {path}, which must hold only arrays of numbers or text: {error}"
+        ) from error
 
 
 def _open(file: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray | ArrayFile:

@@ -57,19 +57,21 @@ def _read_rows(name: str, table: np.ndarray | ArrayFile, rows: Sequence[int]) ->
     return _finite(name, taken, rows) if isinstance(table, ArrayFile) else taken
 
 
-def as_labels(labels: Any, count: int) -> np.ndarray:
+def as_labels(labels: ArrayLike, count: int) -> np.ndarray:
     """Checks that there is one label, not missing, for each of `count` examples."""
     # As plain arrays, text and NaN together would all become text.
     objects = np.asarray(labels if isinstance(labels, list | tuple) else np.asarray(labels), object)
     if objects.shape not in ((count,), (count, 1)):
-        raise InputError(f"Expected {count:,} labels, one per example, not shape {objects.shape}.")
+        raise InputError(
+            f"There are {count:,} examples, but the labels have the shape {objects.shape}."
+        )
     if missing := [row for row, label in enumerate(objects.ravel()) if is_missing(label)]:
         raise InputError(f"The label is missing in row {some(missing)}.")
     labels = np.asarray(labels).ravel()
     return labels.astype(str) if labels.dtype.kind == "S" else labels
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     try:
         return bool(
             value is None or value != value or (isinstance(value, str) and not value.strip())
@@ -78,7 +80,9 @@ def is_missing(value: Any) -> bool:
         return True
 
 
-def from_arrays(name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: Any) -> Dataset:
+def from_arrays(
+    name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: ArrayLike
+) -> Dataset:
     """Tables on disk are checked as they are read, and those in memory at once."""
     tables = {
         k: v if isinstance(v, ArrayFile) else _finite(k, v) for k, v in _tables(features).items()

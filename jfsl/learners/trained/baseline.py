@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jfsl.learners.base import Labels, Mask, Scores, cross_entropy, inverse_root
 from jfsl.learners.trained.base import Batch, Model, Trained, mean_cross_entropy, uniform
@@ -66,7 +66,7 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
     return mean_cross_entropy(model.head(model.features(batch.images)), batch.labels)
 
 
-def fit(model: Model, key: PRNGKeyArray, support: Features, labels: Labels, mask: Mask) -> Any:
+def fit(model: Model, key: PRNGKeyArray, support: Features, labels: Labels, mask: Mask) -> PyTree:
     first, second = jax.random.split(key)
     start = model.head.kind.fresh(first, support.shape[1], mask.ways)
     # Padding goes last in each epoch, and fills up its last batch.
@@ -77,11 +77,11 @@ def fit(model: Model, key: PRNGKeyArray, support: Features, labels: Labels, mask
 
 
 def descend(
-    head: Any, support: Features, labels: Labels, mask: Mask, order: Array, real: Array
-) -> Any:
+    head: PyTree, support: Features, labels: Labels, mask: Mask, order: Array, real: Array
+) -> PyTree:
     """PyTorch's SGD, whose momentum starts as the first gradient, undampened."""
 
-    def step(carry: tuple[Any, Any], batch: tuple[Array, Array, Array]) -> tuple[Any, None]:
+    def step(carry: PyTree, batch: tuple[Array, Array, Array]) -> tuple[PyTree, None]:
         (head, momentum), (rows, kept, share) = carry, batch
         own = mask._replace(support=kept)
         gradient = jax.grad(lambda h: cross_entropy(h(support[rows]), labels[rows], own))(head)
@@ -97,7 +97,7 @@ def descend(
     ]
 
 
-def score(model: Model, head: Any, queries: Features) -> Scores:
+def score(model: Model, head: PyTree, queries: Features) -> Scores:
     return head(queries)
 
 

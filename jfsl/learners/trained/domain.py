@@ -12,7 +12,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jfsl.learners.base import Labels, Mask, Scores, class_means, inverse_root
+from jfsl.learners import sur
+from jfsl.learners.base import Labels, Mask, Scores, inverse_root
 from jfsl.learners.options import TrainOptions
 from jfsl.learners.trained import baseline
 from jfsl.learners.trained.base import Model, Trained
@@ -38,12 +39,12 @@ class CosineHead(nnx.Module):
         return self.scale[...] * (unit(x) @ unit(self.directions[...], axis=-2))
 
 
-def fit(model: Model, key: Array, support: Features, labels: Labels, mask: Mask) -> Features:
-    return unit(class_means(unit(support), labels, mask))
+def fit(model: Model, key: Array, support: Features, labels: Labels, mask: Mask) -> sur.Centroids:
+    return sur.fit_centroids(sur.SurParams(), key, (unit(support),), labels, mask)
 
 
-def score(model: Model, centroids: Features, queries: Features) -> Scores:
-    return unit(queries) @ centroids.T
+def score(model: Model, centroids: sur.Centroids, queries: Features) -> Scores:
+    return sur.score(sur.SurParams(), centroids, (queries,))
 
 
 def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:

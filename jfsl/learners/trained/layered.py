@@ -26,7 +26,7 @@ MemberLogits = Float[Array, "member image output"]
 def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
     """The last quarter of any budget lowers the rate by 10⁴, in the paper's twelve stages."""
 
-    def rate(step: Any) -> Array:
+    def rate(step: Array) -> Array:
         epoch = jnp.floor((step + 0.5) * (EPOCHS / max(steps, 1)))
         return train.lr * 10 ** (-jnp.maximum(epoch + 1 - STEADY_EPOCHS, 0) / 3)
 
