@@ -177,6 +177,7 @@ def measure(table, flags, scratch, deadline):
         first = ours.start(gpu_rows.check, case, setting)
         peer_ready = theirs.start(gpu_rows.theirs, case) if target else dict
         row = {"count": case.count, "target": target, "own": first()}
+        print(f"{title}: compiled and checked", flush=True)
         sides = {"own": (ours, gpu_rows.ours, case, setting)}
         sides |= {"peer": (theirs, gpu_rows.theirs, case)} if target else {}
         for side, (worker, *call) in sides.items():

@@ -37,7 +37,7 @@ def rows(scratch, gpu):
     def resnet18():
         fields = {"episodes__queries": 1, "train__size": 224 if gpu else 32}
         config = "train_ilsvrc:baseline"
-        return training_case("baseline", "", config, photos(), 200 if gpu else 10, **fields)
+        return training_case("baseline", "", config, photos(), 800 if gpu else 10, **fields)
 
     def conv4():
         return training_case("protonet", "", "train_omniglot", small(), 500 if gpu else 10)
@@ -62,7 +62,7 @@ def rows(scratch, gpu):
     dense, kernel = on_device("densenet121" if gpu else "resnet18"), "jfsl.runtime.hopper_dense"
     trials = {
         "DenseNet's kernel in bands of 128": (dense, {f"{kernel}.ROWS": 128}),
-        "training in calls of 32 MB": (resnet18, {"jfsl.training.batches._BYTES_PER_CALL": 2**25}),
+        "training in calls of 4 MB": (resnet18, {"jfsl.training.batches._BYTES_PER_CALL": 2**22}),
         "DenseNet in batches of 512": (dense, {_BATCH: 512 if gpu else 4}),
         "the exact head in chunks of 24 GB": (episodes("library", 1, ""), {_CHUNK: 24 * 2**30}),
     }

@@ -85,11 +85,19 @@ def evaluate(
     methods = (find_method(method),)
     sweep = Sweep(from_arrays("features", features, labels), methods, settings, episodes, seed)
     with tempfile.TemporaryDirectory() as scratch:
-        cells = cells_of(sweep, stored_table(sweep), as_path(workdir or scratch) / "records")
-        compute(cells, programs.Compiler())
+        table = stored_table(sweep)
+        cells = cells_of(sweep, table, as_path(workdir or scratch) / "records")
+        causes = methods, settings, episodes, table.rows, str(table.widths), programs.settings()
+        compute(cells, _compiler(*causes) if methods[0].built_in else programs.Compiler())
         results = told_apart(results_of(cells))
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:
         return {result.extractors[0]: result for result in results}
     return results[0]
+
+
+@functools.lru_cache(8)
+def _compiler(*causes: object) -> programs.Compiler:
+    """Keeps programs for later calls. Loading them again takes longer than a GPU runs them."""
+    return programs.Compiler()

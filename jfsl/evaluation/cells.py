@@ -1,5 +1,6 @@
 """Runs a sweep's cells, recording every episode under a key of all that decides it."""
 
+import functools
 import hashlib
 import itertools
 import operator
@@ -72,9 +73,11 @@ class Cell:
 
     def _trace(self, form: Learner) -> PaddedRunners:
         first, table = self.methods[0], self.table
-        example = self.setting.sample(self.sweep.dataset.sizes, 0, range(1))
         name = f"{first.name} of {form.input}" if first.built_in else ""
-        return PaddedRunners(form, table.widths, self.setting, example, name, table.trusted)
+        sizes, widths = tuple(self.sweep.dataset.sizes.tolist()), tuple(table.widths.items())
+        # A user's own learner may close over values that have changed since.
+        make = _runners if first.built_in else _runners.__wrapped__
+        return make(form, widths, self.setting, sizes, name, table.trusted, programs.settings())
 
     def _record(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
@@ -85,9 +88,7 @@ class Cell:
             tqdm(desc=self.title, total=count, unit="episode", delay=1, leave=False) as bar,
         ):
             meanwhile = loader.load if count and store.is_empty() else None
-            pages = (leaks.without(self.setting, p) for p in self.sweep.episodes(self.setting))
-            keyed = ((page, left_out, self._keys_of(page)) for page, left_out in pages)
-            for page, left_out, keys in host.prefetched(keyed, meanwhile):
+            for page, left_out, keys in host.prefetched(self._pages(leaks), meanwhile):
                 self._left_out += left_out
                 numbers = len(self._episode_keys) + np.arange(len(keys))
                 self._episode_keys += keys
@@ -105,6 +106,18 @@ class Cell:
                 f"{self.sweep.dataset.name} leaves nothing to score at {self.setting}: every query "
                 "is a copy of a support image, or in its group."
             )
+
+    def _pages(self, leaks: Leaks) -> Iterator[tuple[Episodes, int, list[bytes]]]:
+        """Episodes, with the number of their queries that leak, and their keys."""
+
+        def prepare(part: Episodes) -> tuple[Episodes, int, list[bytes]]:
+            part, left_out = leaks.without(self.setting, part)
+            return part, left_out, self._keys_of(part)
+
+        for page in self.sweep.episodes(self.setting, prepare):
+            parts, left_out, keys = zip(*page, strict=True)
+            joined = Episodes._make(map(np.concatenate, zip(*parts, strict=True)))
+            yield joined, sum(left_out), list(itertools.chain(*keys))
 
     def _keys_of(self, page: Episodes) -> list[bytes]:
         content = self.table.row_keys
@@ -162,6 +175,21 @@ class Cell:
         return dict(zip(widths, parts, strict=True))
 
 
+@functools.lru_cache(32)
+def _runners(
+    learner: Learner,
+    widths: tuple[tuple[str, int], ...],
+    setting: Setting,
+    sizes: tuple[int, ...],
+    name: str,
+    trusted: frozenset[str],
+    *causes: object,
+) -> PaddedRunners:
+    """A later call gets the same functions, for which a compiler may still have the programs."""
+    example = setting.sample(np.array(sizes), 0, range(1))
+    return PaddedRunners(learner, dict(widths), setting, example, name, trusted)
+
+
 def cells_of(sweep: Sweep, table: FeatureTable, records: Path) -> list[Cell]:
     learners = dict.fromkeys(method.learner for method in sweep.methods)
     pairs = itertools.product(learners, sweep.settings)
@@ -174,10 +202,10 @@ def compute(cells: Sequence[Cell], compiler: programs.Compiler) -> None:
         table, largest = own[0].table, [setting.paddings[-1] for setting in sweep.settings]
         cost = sum(direct_cost(sweep.count, size.support, size.queries) for size in largest)
         leaks = Leaks(sweep, table)
-        for learner, alike in itertools.groupby(own, operator.attrgetter("learner")):
-            twin = learner.on_products
+        for learner, group in itertools.groupby(own, operator.attrgetter("learner")):
+            twin, alike = learner.on_products, list(group)
             form = twin if twin and grams_pay(twin, table, cost) else learner
-            loader = Loader(form, table, cost, compiler)
+            loader = Loader(form, table, cost, compiler, alike[0].methods[0].built_in)
             for cell in (cell for cell in alike if not cell.error):
                 cell.compute(loader, leaks, compiler)
     for cell, *errors in zip(cells, *cluster.gather([c.error for c in cells]), strict=True):

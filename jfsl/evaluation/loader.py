@@ -1,6 +1,7 @@
 """Gives a learner its input for a chunk of episodes, by the cheapest route that fits in memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -70,19 +71,20 @@ class Loader:
     """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk."""
 
     def __init__(
-        self, learner: Learner, table: FeatureTable, cost: int, compiler: programs.Compiler
+        self,
+        learner: Learner,
+        table: FeatureTable,
+        cost: int,
+        compiler: programs.Compiler,
+        built_in: bool = False,
     ):
         self.learner, self._table, self._compiler = learner, table, compiler
         self._use_grams = grams_pay(learner, table, cost)
         fits = 4 * table.rows * sum(table.widths.values()) < devices.memory_budget()
         self.resident = self._use_grams or fits
         self._held: Blocks = ()
-        if self.resident:
-            route = _from_grams if self._use_grams else from_blocks
-            batched = jax.vmap(functools.partial(route, learner), in_axes=(None, 0, 0))
-            self.gather = devices.spread(batched, shared=1)
-        else:
-            self.gather = devices.spread(jax.vmap(functools.partial(_from_rows, learner)))
+        route = _from_grams if self._use_grams else from_blocks if fits else _from_rows
+        self.gather = (_batched if built_in else _batched.__wrapped__)(route, learner)
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
@@ -122,6 +124,13 @@ class Loader:
 
     def _add(self, total: Array, gram: Array) -> Array:
         return _settled(self._compiler(jnp.add, total, gram))
+
+
+@functools.lru_cache(8)
+def _batched(route: Callable[..., PyTree], learner: Learner) -> Callable[..., PyTree]:
+    shared = int(route is not _from_rows)
+    batched = jax.vmap(functools.partial(route, learner), in_axes=(*[None] * shared, 0, 0))
+    return devices.spread(batched, shared)
 
 
 def _settled(arrays: PyTree) -> PyTree:

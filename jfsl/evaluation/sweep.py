@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,11 +103,13 @@ class Sweep:
     @functools.cached_property
     def used(self) -> Int[np.ndarray, " example"]:
         used = np.zeros(self.dataset.sizes.sum(), bool)
-        # A few episodes often use every example, so these pages are small.
-        pages = (self._pages(setting, _INDICES_PER_PART) for setting in self.settings)
-        for page in itertools.chain(*pages):
+        for page in (
+            setting.sample(self.dataset.sizes, self.seed, part)
+            for setting in self.settings
+            for part in _split(range(self.count), setting, _INDICES_PER_PART)
+        ):
             used[page.support] = used[page.queries] = True
-            if used.all():
+            if used.all():  # A few episodes often use every example.
                 break
         return np.flatnonzero(used)
 
@@ -117,22 +119,25 @@ class Sweep:
         listing = self.dataset.examples
         return [listing[index] for index in self.used]
 
-    def episodes(self, setting: Setting) -> Iterator[Episodes]:
-        """Yields the setting's episodes in pages of bounded size, as indices into `examples`."""
+    def episodes[Part](
+        self, setting: Setting, prepare: Callable[[Episodes], Part]
+    ) -> Iterator[list[Part]]:
+        """Yields pages of the setting's episodes, as indices into `examples`, in prepared parts.
+
+        Threads share a page, since one would prepare it slower than an accelerator solves it.
+        """
         places = np.zeros(self.used[-1] + 1, np.int32)
         places[self.used] = np.arange(len(self.used))
-        for page in self._pages(setting, _INDICES_PER_PAGE):
-            yield page._replace(support=places[page.support], queries=places[page.queries])
 
-    def _pages(self, setting: Setting, indices: int) -> Iterator[Episodes]:
-        """Threads share a page, since one would draw it slower than an accelerator solves it."""
-        each = setting.paddings[-1].support + setting.paddings[-1].queries
+        def part(numbers: range) -> Part:
+            own = setting.sample(self.dataset.sizes, self.seed, numbers)
+            return prepare(own._replace(support=places[own.support], queries=places[own.queries]))
 
-        def split(numbers: range, size: int) -> list[range]:
-            step = max(size // each, 1)
-            return [numbers[start : start + step] for start in range(0, len(numbers), step)]
+        for page in _split(range(self.count), setting, _INDICES_PER_PAGE):
+            parts = _split(page, setting, _INDICES_PER_PART)
+            yield list(host.in_threads(part, parts, host.cores()))
 
-        sample = functools.partial(setting.sample, self.dataset.sizes, self.seed)
-        for page in split(range(self.count), indices):
-            parts = host.in_threads(sample, split(page, _INDICES_PER_PART), host.cores())
-            yield Episodes._make(map(np.concatenate, zip(*parts, strict=True)))
+
+def _split(numbers: range, setting: Setting, indices: int) -> list[range]:
+    step = max(indices // (setting.paddings[-1].support + setting.paddings[-1].queries), 1)
+    return [numbers[start : start + step] for start in range(0, len(numbers), step)]

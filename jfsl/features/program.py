@@ -39,18 +39,19 @@ class _Traced(NamedTuple):
 class Program:
     """Computes a bundle's blocks. A known built-in one is loaded only if an image needs it."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, batch: int = 0) -> None:
         self.name = "+".join(spec.name for spec in bundle.specs)
         self._bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
         self._traced: _Traced | None = None
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._twin: Program | None = None
-        causes = (self.name, bundle.layered, bundle.specs[0].stamp)
-        self.metadata = remembered(lambda: self._trace().metadata, *causes, programs.settings())
+        causes: tuple[object, ...] = (self.name, bundle.layered, bundle.specs[0].stamp)
+        causes += (batch, programs.settings())
+        self.metadata = remembered(lambda: self._trace(batch or None).metadata, *causes)
         # Beside the rounding of 16 bits, that of the faster crop does not show.
         mixed = self.metadata["precision"] != "float32"
         self.view = dataclasses.replace(View(*self.metadata["view"]), crop_first=mixed)
-        self._batch = preferred_batch(self.view)
+        self._batch = batch or preferred_batch(self.view)
 
     @property
     def batch_size(self) -> int:
@@ -70,14 +71,12 @@ class Program:
             passes = first_use.passes(
                 f"{self.name} in {precision}",
                 lambda: self._finish(self._dispatch(rows, send), rows, send),
-                lambda: self._float32().start(rows, send)(),
+                lambda: self._float32(len(rows)).start(rows, send)(),
                 _TOLERANCES[precision],
                 self.metadata["computation"],
             )
-        if not passes:
-            return self._float32()
-        self._twin = None  # Its weights would stay on the device.
-        return self
+        self._twin = None  # Its weights would stay on the device, and its batch is the probe's.
+        return self if passes else self._float32()
 
     def prepare(self) -> None:
         """Compiles for the largest batch that, by the compiler's analysis, fits."""
@@ -148,9 +147,9 @@ class Program:
             self._traced = _trace(self.name, self._bundle, batch)
         return self._traced
 
-    def _float32(self) -> "Program":
+    def _float32(self, batch: int = 0) -> "Program":
         with self._lock, devices.targeting(self._target, precision="float32"):
-            self._twin = self._twin or Program(self._bundle)
+            self._twin = self._twin or Program(self._bundle, batch)
             return self._twin
 
 

@@ -26,13 +26,15 @@ def keep_freed_memory(any_size: bool = False) -> None:
 
     XLA's CPU runtime allocates its scratch space on every call, and faulting it in each time takes
     as long as the arithmetic. This needs a single arena, which the many decoding threads beside an
-    accelerator would queue for, so there the allocator is left alone.
+    accelerator would queue for. There only blocks of up to 32 MB are kept, in each thread's arena.
     """
     trim_threshold, mmap_threshold, mmap_max, arena_max = -1, -3, -4, -8
     options = {trim_threshold: 2**30, mmap_threshold: 2**29, mmap_max: 2**16, arena_max: 1}
     if any_size:
         options |= {trim_threshold: -1, mmap_max: 0}
-    if allocator_is_ours and platform.libc_ver()[0] == "glibc" and not _expects_accelerator():
+    if _expects_accelerator():
+        options = {trim_threshold: 2**28, mmap_threshold: 2**25}
+    if allocator_is_ours and platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         for option in options.items():
             library.mallopt(*option)

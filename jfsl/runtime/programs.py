@@ -25,6 +25,10 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_shard_autotuning": False,
         # With convolutions in its CUDA graphs, a training step takes an eighth less time.
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
+        # Tuning Triton's products takes minutes, and mostly ends by choosing cuBLAS anyway.
+        "xla_gpu_enable_triton_gemm": False,
+        # Products that are merged lose the biases that cuBLAS would add for nothing.
+        "xla_gpu_dot_merger_threshold_mb": 0,
     },
 }
 

@@ -17,7 +17,7 @@ from jfsl.runtime import cluster, devices, host
 from jfsl.training.augmentation import random_box
 from jfsl.training.plan import Training
 
-_STEPS_PER_CALL, _BYTES_PER_CALL = 25, 4 * 2**20
+_STEPS_PER_CALL, _BYTES_PER_CALL = 25, 32 * 2**20
 
 
 class HostBatch(NamedTuple):

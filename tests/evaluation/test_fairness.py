@@ -137,7 +137,9 @@ def test_a_tables_groups_and_a_runs_images_are_left_out(photos, sweep):
     run = type("Run", (), {"images": keys[:1]})
     planned = Sweep(dataset, (), settings, 30, 0, runs=(run,))
     features = FeatureTable(24, {"a": 1}, lambda name, rows: rows[:, None], keys)
-    page, count = Leaks(planned, features).without(setting, next(planned.episodes(setting)))
+    page, count = Leaks(planned, features).without(
+        setting, next(planned.episodes(setting, lambda p: p))[0]
+    )
     assert count > 0 and np.array_equal(page.query_labels < 0, page.queries == 0)
 
 

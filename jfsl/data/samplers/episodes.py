@@ -37,6 +37,8 @@ class Episodes(NamedTuple):
     seeds: UInt32[np.ndarray, "episode 2"]  # For the learner's initialisation.
 
     def take(self, rows: np.ndarray | int) -> "Episodes":
+        if np.array_equal(rows, np.arange(len(self.seeds))):  # Most sweeps want all, three times.
+            return self
         return Episodes(*(field[rows] for field in self))
 
     def shuffled(self) -> "Episodes":
@@ -165,13 +167,13 @@ def random_bits(
 ) -> UInt64[np.ndarray, "episode count"]:
     """NumPy keeps a bit generator's raw stream the same across versions, unlike its samplers."""
     key = np.random.SeedSequence(seeds).generate_state(2, np.uint64)
-    stream, rows = np.random.Philox(key=key), []
+    stream, rows = np.random.Philox(key=key), np.empty((len(numbers), count), np.uint64)
     state: Any = stream.state
-    for number in numbers:  # Setting the counter costs a tenth of a new generator.
+    for row, number in enumerate(numbers):  # Setting the counter is cheaper than a new generator.
         state["state"]["counter"][2] = number
         stream.state = state
-        rows.append(stream.random_raw(count))
-    return np.stack(rows)
+        rows[row] = stream.random_raw(count)
+    return rows
 
 
 def without_replacement(
@@ -182,7 +184,9 @@ def without_replacement(
     Draws past the population's end mean nothing.
     """
     taken = np.arange(len(bits)).reshape(-1, *[1] * (bits.ndim - 1))
-    picks = (bits % np.maximum(population - taken, 1).astype(np.uint64)).astype(np.int32)
+    picks = bits % np.maximum(population - taken, 1).astype(np.uint64)
+    # The loop is several times as fast on narrow numbers that lie in order.
+    picks = picks.astype(np.min_scalar_type(population.max(initial=0) + len(bits)), order="C")
     for draw in reversed(range(len(bits) - 1)):
-        picks[draw + 1 :] += picks[draw + 1 :] >= picks[draw]
-    return picks
+        picks[draw + 1 :] += (picks[draw + 1 :] >= picks[draw]).view(np.uint8)
+    return picks.astype(np.int32)

@@ -34,6 +34,8 @@ def dense_block(layers: Sequence[Any], x: Maps) -> Maps:
 
         if hopper_dense.serves(x):
             filled, growth = x.shape[3], len(layers[0].grow.kernel)
+            # Fused into the padding, the pooling before it takes three times as long.
+            x = jax.lax.optimization_barrier(x)
             x = hopper_dense.padded(x, filled + growth * len(layers))
             for layer in layers:
                 norm, conv = layer.norm, layer.squeeze

@@ -59,8 +59,17 @@ class Block(nnx.Module):
         normed, x = self.norm1(x), x[:, :kept]
         parts = self.query(normed[:, :kept]), self.key(normed), self.value(normed)
         x = x + self.merge(attention(*map(heads, parts)).reshape(x.shape))
-        hidden = self.widen(self.norm2(x)).astype(jnp.float32)
-        return x + self.narrow(hidden * (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2)
+        return x + self.narrow(gelu(self.norm2(x), self.widen))
+
+
+def gelu(x: Tokens, layer: Dense) -> Tokens:
+    rows = layer(x.reshape(-1, x.shape[-1]))
+    # cuBLAS applies the tanh form for nothing, and its error is below that of 16 bits.
+    if rows.dtype == jnp.float32:
+        rows = rows * (1 + jax.lax.erf(rows * 0.5**0.5)) / 2
+    else:
+        rows = jax.nn.gelu(rows, approximate=True)
+    return rows.reshape(*x.shape[:-1], -1)
 
 
 class DINOv2(nnx.Module):
