@@ -1,7 +1,6 @@
 """The extractors that a classifier sees photos through."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from typing import NamedTuple
 from jfsl.errors import InputError
 from jfsl.features.network import Network, networks_of
 from jfsl.models import specs
-from jfsl.models.extractors import PRETRAINED
 from jfsl.storage.paths import as_path
 
 VIEWS = ("whole", "crop")
@@ -77,7 +75,7 @@ def reload(
 
 def _built_in(record: ExtractorRecord) -> specs.ExtractorSpec:
     # Importing a module that a file names would let the file run code.
-    if not (record.built_in and re.sub(r"@\d+$", "", record.name) in PRETRAINED):
+    if not (record.built_in and specs.is_built_in(record.name)):
         raise InputError(
             f"This classifier uses the extractor '{record.name}', which is not built in. Pass it "
             "with --extractors, or as extractors= to load()."

@@ -11,6 +11,7 @@ from jfsl.data.sources import open_dataset
 from jfsl.errors import InputError, all_of, unknown
 from jfsl.experiment.sweeps import image_extractors
 from jfsl.models.specs import BuiltIn
+from jfsl.models.text import TOKENIZER
 from jfsl.report.terminal import print_table
 from jfsl.storage.files import copy_file
 from jfsl.training.plan import ported_start
@@ -82,10 +83,13 @@ def _dataset(source: str, data_dir: str, mirror: str) -> None:
 def _weights(spec: BuiltIn, folder: Path) -> None:
     spec.check_available()
     spec.load()  # This downloads the weights, and checks every tensor.
-    file = spec.file()
-    assert file
+    tokenizer = spec.tokenizer() if spec.whole.text_tower else None
+    if not (file := spec.file()):
+        return print(f"{spec.name}: in the cache of the Hugging Face hub")
     # Weights that the config gives by their path are the user's to move.
     if not spec.location:
         original, file = file, folder / f"{spec.name}{file.suffix}"
         copy_file(original, file)
+        if tokenizer:
+            copy_file(tokenizer, folder / f"{spec.name}.{TOKENIZER}")
     print(f"{spec.name}: {file}")

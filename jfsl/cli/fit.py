@@ -12,7 +12,8 @@ from jfsl.cli.outputs import check_output
 from jfsl.data.readers.stored import read_blocks
 from jfsl.data.sources import open_paths
 from jfsl.features.identity import describe_copies
-from jfsl.models.specs import pretraining, spelled_out
+from jfsl.models.extractors import pretraining
+from jfsl.models.specs import spelled_out
 from jfsl.report.terminal import print_table
 from jfsl.storage.formats import CLASSIFIER
 

@@ -18,6 +18,9 @@ class BlockSpec(NamedTuple):
 
     trusted: bool = False
     trained_on: str = ""
+    text_tower: str = (
+        ""  # The extractor whose embeddings of text these features can be compared with.
+    )
 
 
 @dataclasses.dataclass(frozen=True)

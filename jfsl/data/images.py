@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import io
+import math
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -47,12 +49,27 @@ class View:
     image is squeezed into the square: by Pillow or, if `aligned`, as Meta-Dataset does it, with
     aligned corners and no antialiasing. With `crop_first`, only the centre is scaled, which takes
     two fifths less time, and moves about one value in 600 by one level.
+
+    Attributes:
+        resample: Pillow's filter: 2 is bilinear, and 3 bicubic.
+        squeezed: Whether both sides are scaled to `resize`, whatever the aspect.
+        rounds_down: Whether an odd margin is split as `transformers` does it, not as torchvision.
+        augmentation: If not 0, the number of a random crop of 50% to 100% that may be mirrored.
     """
 
     size: int = 224
     resize: int | None = 256
     aligned: bool = False
     crop_first: bool = False
+    resample: int = 2
+    squeezed: bool = False
+    rounds_down: bool = False
+    augmentation: int = 0
+
+    def at(self, size: int) -> "View":
+        """The same view with another number of pixels."""
+        resize = self.resize and round(self.resize * size / self.size)
+        return dataclasses.replace(self, size=size, resize=resize)
 
     @property
     def least_side(self) -> int | None:
@@ -60,18 +77,41 @@ class View:
         return 2 * self.size if self.resize is None and not self.aligned else None
 
     def __call__(self, image: Image.Image) -> UInt8[np.ndarray, "size size 3"]:
+        square = self.size, self.size
+        if self.augmentation:
+            # Seeded by the pixels, so that a copy of an image gets the same views.
+            rng = np.random.default_rng([self.augmentation, zlib.crc32(image.tobytes())])
+            box = random_box(rng, *image.size, least=0.5)
+            pixels = np.asarray(image.resize(square, Image.Resampling.BICUBIC, box))
+            return pixels[:, ::-1] if rng.random() < 0.5 else pixels
         if self.resize is None and self.aligned:
             return _resize_aligned(np.asarray(image), self.size)
         if self.resize is None:
-            return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR))
-        width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-        left, top = (round((side - self.size) / 2) for side in (width, height))
+            return np.asarray(image.resize(square, self.resample))
+        sides = square if self.squeezed else image.size
+        width, height = (int(self.resize * side / min(sides)) for side in sides)
+        rounded = math.floor if self.rounds_down else round
+        left, top = (rounded((side - self.size) / 2) for side in (width, height))
         box = (left, top, left + self.size, top + self.size)
         if self.crop_first and self.size <= self.resize:
             edges = zip(box, image.size * 2, (width, height) * 2, strict=True)
             source: Any = tuple(edge * old / new for edge, old, new in edges)
-            return np.asarray(image.resize((self.size,) * 2, Image.Resampling.BILINEAR, source))
-        return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR).crop(box))
+            return np.asarray(image.resize(square, self.resample, source))
+        return np.asarray(image.resize((width, height), self.resample).crop(box))
+
+
+def random_box(
+    rng: np.random.Generator, width: int, height: int, least: float = 0.08
+) -> tuple[float, float, float, float]:
+    """A share of the area from `least` up, at an aspect from 3:4 to 4:3, or else the centre."""
+    for _ in range(10):
+        area, aspect = width * height * rng.uniform(least, 1), (4 / 3) ** rng.uniform(-1, 1)
+        w, h = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if w <= width and h <= height:
+            left, top = rng.uniform(0, width - w), rng.uniform(0, height - h)
+            return left, top, left + w, top + h
+    w, h = min(width, height * 4 / 3), min(height, width * 4 / 3)
+    return (width - w) / 2, (height - h) / 2, (width + w) / 2, (height + h) / 2
 
 
 def _resize_aligned(pixels: np.ndarray, size: int) -> UInt8[np.ndarray, "size size 3"]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -92,7 +93,7 @@ class Sweep:
         return {"extractors": "+".join(self.stored_blocks or typed)} | fields
 
     def runs_behind(self, blocks: Sequence[str]) -> list[Run]:
-        names = {*blocks, *(block.rpartition("@")[0] for block in blocks)}
+        names = {*blocks, *(re.sub(r"(@\w+)+$", "", block) for block in blocks)}
         return [run for run in self.runs if run.title in names]
 
     @functools.cached_property

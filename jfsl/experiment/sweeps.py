@@ -128,7 +128,8 @@ def _check_weights(options: Options, extractors: Extractors, opened: dict[Place,
     for source in options.datasets:
         dataset = opened.get((source, options.data_dir))
         if not dataset.blocks if dataset else named.parse(source).name in DATASETS:
-            return specs.check_available(extractors())
+            specs.check_available(extractors())
+            return
 
 
 def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[Sweep]:

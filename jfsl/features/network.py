@@ -35,6 +35,7 @@ class Network:
     output: int
     view: View
     cached: bool = True
+    text_tower: str = ""
 
     def __post_init__(self) -> None:
         folder = cache_dir() / "features" / self.key.hex()
@@ -42,7 +43,7 @@ class Network:
 
     @property
     def spec(self) -> BlockSpec:
-        return BlockSpec(*self.program.metadata["spec"])
+        return BlockSpec(*self.program.metadata["spec"])._replace(text_tower=self.text_tower)
 
     @property
     def width(self) -> int:
@@ -83,7 +84,7 @@ def networks_of(chosen: Sequence[specs.ExtractorSpec]) -> list[Network]:
         own = program(bundle)
         if output >= (count := len(own.metadata["widths"])):
             raise InputError(f"{own.name} has only the layers 1 to {count}.")
-        return Network(spec.block, own, output, own.view)
+        return Network(spec.block, own, output, own.view, text_tower=spec.text_tower)
 
     pairs = zip(chosen, bundles.bundle(chosen), strict=True)
     networks = all_of(functools.partial(network, spec, *place) for spec, place in pairs)

@@ -45,7 +45,12 @@ class Program:
         self._traced: _Traced | None = None
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._twin: Program | None = None
-        causes: tuple[object, ...] = (self.name, bundle.layered, bundle.specs[0].stamp)
+        causes: tuple[object, ...] = (
+            self.name,
+            bundle.outputs,
+            bundle.specs[0].size,
+            bundle.specs[0].stamp,
+        )
         causes += (batch, programs.settings())
         self.metadata = remembered(lambda: self._trace(batch or None).metadata, *causes)
         # Beside the rounding of 16 bits, that of the faster crop does not show.
@@ -179,6 +184,8 @@ def _jaxpr(name: str, loaded: Loaded, batch: int) -> Any:
     try:
         with devices.targeting(), jax.default_matmul_precision("float32"):
             return jax.make_jaxpr(loaded.embed)(pixels)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"Extractor {name} failed on images of shape {pixels.shape}. "
@@ -207,6 +214,6 @@ def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
         precision=target.precision if loaded.mixed_precision else "float32",
         spec=loaded.spec,
         values=values.hex(),
-        computation=digest(lowered, values).hex(),
+        computation=digest(lowered, values, loaded.weights_ids).hex(),
     )
     return traced

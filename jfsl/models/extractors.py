@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -14,9 +15,10 @@ from jfsl.data.images import View
 from jfsl.errors import InputError
 from jfsl.models.architectures.bit import BiT
 from jfsl.models.architectures.densenet import DenseNet
-from jfsl.models.architectures.dinov2 import DINOv2
+from jfsl.models.architectures.families import Config, towers
 from jfsl.models.architectures.resnet import ResNet
-from jfsl.models.layers import Features, Maps, global_average
+from jfsl.models.architectures.transformer import Layer, VisionTransformer
+from jfsl.models.layers import Features, Maps, pool
 from jfsl.models.passes import for_inference
 from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.models.porting.weights import Repository
@@ -33,6 +35,11 @@ def normalise(
 ) -> Maps:
     centre, spread = (255 * np.array(values, np.float32) for values in (mean, std))
     return (pixels.astype(np.float32) - centre) / spread
+
+
+class Output(NamedTuple):
+    layer: int = 0  # From 1. The last is also 0.
+    pooling: str = ""  # See `layers.pool`. If empty, a transformer gives its class token.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,39 +72,58 @@ class Extractor:
             raise InputError(f"An extractor's view must be a jfsl.View, not {self.view!r}.")
 
     def __call__(self, pixels: UInt8[Array, "batch size size 3"]) -> Features:
-        return self._embed(lambda images: [self.network(images)], pixels)[0]
+        return self.blocks(pixels, [Output()])[0]
 
-    def layers(self, pixels: UInt8[Array, "batch size size 3"]) -> list[Features]:
-        return self._embed(self.network.intermediates, pixels)  # type: ignore[attr-defined]
-
-    def _embed(self, outputs: Callable[[Maps], Iterable[Array]], pixels: Array) -> list[Features]:
+    def blocks(
+        self, pixels: UInt8[Array, "batch size size 3"], outputs: Sequence[Output] | None
+    ) -> list[Features]:
+        """The chosen outputs, or else each layer's, from one pass through the network."""
         precision = devices.target().precision if self.mixed_precision else "float32"
         with devices.targeting(precision=precision), tensor_cores():
             images = normalise(pixels, self.mean, self.std).astype(precision)
-            return [_pooled(output, len(pixels)) for output in outputs(images)]
+            if outputs == [Output()]:
+                return [_pooled(self.network(images), len(pixels))]
+            layers = list(self.network.intermediates(images))  # type: ignore[attr-defined]
+            outputs = outputs or [Output(number + 1) for number in range(len(layers))]
+            if max(output.layer for output in outputs) > len(layers):
+                raise InputError(f"{self.name} has only the layers 1 to {len(layers)}.")
+            return [_pooled(layers[layer - 1], len(pixels), how) for layer, how in outputs]
 
 
-def _pooled(output: Array, count: int) -> Features:
-    if output.ndim not in (2, 4) or len(output) != count:
-        raise ValueError(f"{count} images gave shape {output.shape}, not a vector each")
-    return global_average(output) if output.ndim == 4 else output.astype(np.float32)
+def _pooled(output: Array | Layer, count: int, pooling: str = "") -> Features:
+    if isinstance(output, Layer):
+        output = output.maps if pooling else output.summary
+    if output.ndim not in ((4,) if pooling else (2, 4)) or len(output) != count:
+        wanted = "maps" if pooling else "a vector"
+        raise InputError(f"{count} images gave the shape {output.shape}, not {wanted} each.")
+    return pool(output, pooling) if output.ndim == 4 else output.astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     build: Callable[[Checkpoint], Any]
     repository: Repository
-    trained_on: str = ILSVRC
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
+    view: View = View()  # noqa: RUF009 (it is frozen)
     sixteen_bits: bool = True  # If not, mixed precision means TF32.
     trusted: bool = False
+    text: Config | None = None  # Its text tower.
 
     def load(self, name: str, tensors: Checkpoint) -> Extractor:
         dtype = devices.target().precision if self.sixteen_bits else "float32"
         network = for_inference(self.build(tensors), dtype)
-        origin = tensors.close(), True, self.trusted, self.trained_on
-        return Extractor(name, network, View(), self.mean, self.std, *origin)
+        origin = tensors.close(), True, self.trusted, pretraining(name)
+        return Extractor(name, network, self.view, self.mean, self.std, *origin)
+
+
+def transformer(config: Mapping[str, Any], repository: Repository, **fields: Any) -> Pretrained:
+    """From the content of a config.json."""
+    vision, text = towers(config)
+    # Ridge favours those that were trained on far more than ImageNet.
+    trusted = vision.model_type not in ("vit", "deit")
+    build = partial(VisionTransformer, config=vision)
+    return Pretrained(build, repository, trusted=trusted, text=text, **fields)
 
 
 _LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
@@ -120,6 +146,7 @@ _COMMITS = {
     "timm/densenet201.tv_in1k": "8d2e0f14ef7363343a1a15d6535db01e161ab3a9",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
     "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
 }
 
@@ -132,12 +159,13 @@ def _bit(size: str, depths: Sequence[int], width: int) -> Pretrained:
     build = partial(BiT, depths=depths, width=width)
     repository = _repository(f"timm/resnetv2_{size}_bit.goog_in21k")
     # Nothing normalises its residual sums, which may thus leave float16's range.
-    return Pretrained(build, repository, "ImageNet-21k", HALF, HALF, sixteen_bits=False)
+    return Pretrained(build, repository, HALF, HALF, sixteen_bits=False)
 
 
 def _dinov2(size: str, depth: int, dim: int) -> Pretrained:
-    build, repository = partial(DINOv2, depth=depth, dim=dim), f"facebook/dinov2-{size}"
-    return Pretrained(build, _repository(repository), "LVD-142M", trusted=True)
+    config = {"model_type": "dinov2", "image_size": 518, "num_hidden_layers": depth}
+    config |= {"hidden_size": dim, "num_attention_heads": dim // 64}
+    return transformer(config, _repository(f"facebook/dinov2-{size}"))
 
 
 PRETRAINED = {
@@ -151,7 +179,33 @@ PRETRAINED = {
     "dinov2_small": _dinov2("small", 12, 384),
     "dinov2_base": _dinov2("base", 12, 768),
     "dinov2_large": _dinov2("large", 24, 1024),
+    "siglip2_base": transformer(
+        {"model_type": "siglip", "text_config": {"vocab_size": 256_000}},
+        _repository("google/siglip2-base-patch16-224"),
+        mean=HALF,
+        std=HALF,
+        view=View(224, 224, squeezed=True),
+    ),
 }
+# Patterns of extractors' names. The first that matches says what it was trained on.
+_TRAINING_DATA = {
+    r"siglip": "WebLI",
+    r"sat493m": "SAT-493M",
+    r"dinov3": "LVD-1689M",
+    r"dinov2": "LVD-142M",
+    r"laion": "LAION",
+    r"openai": "WIT-400M",
+    r"^bit_|in2[12]k|google/vit": "ImageNet-21k",
+    r"^(res|dense)net|facebook/(deit|dino)-|\.(tv\d?|a\dh?|ra\d?|fb|ms|rw|tf)_in1k$": ILSVRC,
+    r":": "data that jfsl does not know",
+}
+
+
+def pretraining(block: str) -> str:
+    """What a pretrained extractor was trained on. It goes by the name, which results keep."""
+    name = block.partition("@")[0]
+    known = name in PRETRAINED or name.startswith(("hf:", "timm:"))
+    return next((v for k, v in _TRAINING_DATA.items() if known and re.search(k, name.lower())), "")
 
 
 def adopt(name: str, backbone: Any) -> Extractor:

@@ -107,5 +107,21 @@ def global_average(x: Maps) -> Features:
     return x.astype(jnp.float32).mean((1, 2))
 
 
+def pool(x: Maps, pooling: str = "") -> Features:
+    """Each channel's `mean`, `max` or `std` over the map, or its means on a grid such as `3x3`."""
+    if pooling in ("", "mean"):
+        return global_average(x)
+    x = x.astype(jnp.float32)
+    if pooling in ("max", "std"):
+        return getattr(x, pooling)((1, 2))
+    cells, side = np.arange(int(pooling[0]) + 1)[:, None] / int(pooling[0]), x.shape[1]
+    # As in PyTorch's adaptive pooling, cells overlap where they do not divide the side.
+    inside = (np.arange(side) + 1 > cells[:-1] * side + 1e-6) & (
+        np.arange(side) < cells[1:] * side - 1e-6
+    )
+    shares = (inside / inside.sum(1, keepdims=True)).astype(np.float32)
+    return jnp.einsum("ih,jw,bhwc->bcij", shares, shares, x).reshape(len(x), -1)
+
+
 def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)

@@ -1,5 +1,6 @@
 """Extractors as users give them (names, weights, layers and training runs), parsed once."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -9,15 +10,32 @@ from pathlib import Path
 from typing import Any
 
 from jfsl.errors import InputError, all_of, some, unknown
-from jfsl.models import runs
-from jfsl.models.extractors import ILSVRC, PRETRAINED, Extractor, adopt
-from jfsl.models.porting import weights
-from jfsl.models.porting.checkpoint import Checkpoint
+from jfsl.models import runs, timm_models
+from jfsl.models.architectures.families import towers
+from jfsl.models.extractors import (
+    ILSVRC,
+    PRETRAINED,
+    Extractor,
+    Output,
+    Pretrained,
+    adopt,
+    pretraining,
+    transformer,
+)
+from jfsl.models.porting import hub, weights
+from jfsl.models.porting.checkpoint import Checkpoint, read_tensors
+from jfsl.models.text import TOKENIZER, TextTower
 from jfsl.runtime import plugins
 from jfsl.storage.paths import as_path, file_stamp, listed
 
 _LAYERS = r"(?P<first>\d{1,3})(?:-(?P<last>\d{1,3}))?"
-_WITH_LAYERS = re.compile(rf"(?P<name>[^=]+)@(?P<layers>{_LAYERS})(?P<rest>=.*)?")
+_POOLING = r"mean|max|std|2x2|3x3|4x4"
+_WITH_OPTIONS = re.compile(
+    rf"(?P<name>[^=]+?)(?:@(?P<layers>{_LAYERS}))?"
+    rf"(?P<more>(?:@(?P<pooling>{_POOLING}))?(?:@(?P<size>\d{{2,4}})px)?)(?P<rest>=.*)?"
+)
+_SIZES = range(32, 1025)
+_PREPROCESSOR = "preprocessor_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +45,16 @@ class ExtractorSpec:
     Attributes:
         name: The network's name in results.
         given: What the user gave for this block: text, or an object.
-        source: The same without its layer.
-        layer: Which of the network's `intermediates` it takes, from 1, in place of the output.
+        source: The same without what follows an @.
+        output: Which of the network's `intermediates` it takes, and how that is pooled.
+        size: The side of its images, if not the network's own.
     """
 
     name: str
     given: Any = dataclasses.field(compare=False)
     source: Any = dataclasses.field(compare=False)
-    layer: int | None = None
+    output: Output = Output()  # noqa: RUF009 (it is frozen)
+    size: int = 0
     _identity: str | int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,11 +63,12 @@ class ExtractorSpec:
 
     @property
     def block(self) -> str:
-        return self.name if self.layer is None else f"{self.name}@{self.layer}"
+        options = *self.output, self.size and f"{self.size}px"
+        return self.name + "".join(f"@{option}" for option in options if option)
 
     @property
     def whole(self) -> "ExtractorSpec":
-        return dataclasses.replace(self, given=self.source, layer=None)
+        return dataclasses.replace(self, given=self.source, output=Output())
 
     @property
     def trained_on(self) -> str:
@@ -58,6 +79,11 @@ class ExtractorSpec:
         """Changes with the weights. It is empty where that cannot be promised."""
         return ""
 
+    @property
+    def text_tower(self) -> str:
+        """The extractor whose text tower these features can be compared with, or nothing."""
+        return ""
+
     def load(self) -> Extractor:
         is_text = isinstance(self.source, str)
         return adopt(self.name, plugins.resolve(self.source) if is_text else self.source)
@@ -65,29 +91,107 @@ class ExtractorSpec:
 
 @dataclasses.dataclass(frozen=True)
 class BuiltIn(ExtractorSpec):
+    """A pretrained network that jfsl finds by its name, without any code of the user's."""
+
     location: str = ""  # Where the user keeps its weights, if not in the usual places.
 
     @property
+    def entry(self) -> Pretrained:
+        return PRETRAINED[self.name]
+
+    @property
     def trained_on(self) -> str:
-        return PRETRAINED[self.name].trained_on
+        return pretraining(self.name)
 
     @property
     def stamp(self) -> str:
-        file = self.file()
-        return f"{file} {stamp}" if file and (stamp := file_stamp(file)) else ""
+        return _stamp([self.file()])
+
+    @property
+    def text_tower(self) -> str:
+        comparable = self.output == Output() and self.entry.text
+        return self.name + f"={self.location}" * bool(self.location) if comparable else ""
 
     def file(self) -> Path | None:
         """Its weights, if they need no download."""
-        return weights.locate(self.name, PRETRAINED[self.name].repository, self.location)
+        return weights.locate(self.name, self.entry.repository, self.location)
 
-    def check_available(self) -> None:
-        weights.check_available(self.name, PRETRAINED[self.name].repository, self.location)
+    def check_available(self) -> int:
+        """Returns the bytes that are still to be downloaded."""
+        return weights.bytes_to_download(self.name, self.entry.repository, self.location)
 
     def checkpoint(self) -> Checkpoint:
-        return weights.find_checkpoint(self.name, PRETRAINED[self.name].repository, self.location)
+        return weights.find_checkpoint(self.name, self.entry.repository, self.location)
+
+    def tokenizer(self) -> Path:
+        """From beside the weights, or else from the hub."""
+        file, repository = self.file(), self.entry.repository
+        beside = (file.with_name(n) for n in (f"{self.name}.{TOKENIZER}", TOKENIZER) if file)
+        found = next(filter(Path.is_file, beside), None) or weights.cached(repository, TOKENIZER)
+        return found or weights.download(self.name, repository, TOKENIZER)
 
     def load(self) -> Extractor:
-        return PRETRAINED[self.name].load(self.name, self.checkpoint())
+        return self.entry.load(self.name, self.checkpoint())
+
+    def load_text(self) -> TextTower:
+        assert self.entry.text
+        return TextTower(self.checkpoint(), self.entry.text, self.tokenizer())
+
+
+@dataclasses.dataclass(frozen=True)
+class FromHub(BuiltIn):
+    @functools.cached_property
+    def _files(self) -> hub.Files:
+        return hub.Files.of(self.name, self.location)
+
+    @functools.cached_property
+    def entry(self) -> Pretrained:  # type: ignore[override]
+        config = self._files.read("config.json")
+        try:
+            vision = towers(config)[0]
+            content = self._files.read(_PREPROCESSOR)
+            fields = hub.preprocessing(content, vision.model_type, vision.image_size)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = error if isinstance(error, InputError) else f"Its files are unusual: {error!r}"
+            raise InputError(f"Cannot use {self.name}. {cause}") from error
+        return transformer(config, weights.Repository(self.name), **fields)
+
+    @property
+    def stamp(self) -> str:
+        names = "config.json", _PREPROCESSOR, *self._files.weight_files()
+        return _stamp([self._files.at_hand(name) for name in names])
+
+    def file(self) -> None:
+        return None
+
+    def check_available(self) -> int:
+        assert self.entry  # Reading it refuses an architecture that we lack.
+        return self._files.bytes_to_download()
+
+    def checkpoint(self) -> Checkpoint:
+        parts: Any = [read_tensors(self._files.get(name)) for name in self._files.weight_files()]
+        return Checkpoint(collections.ChainMap(*parts), self.name)
+
+    def tokenizer(self) -> Path:
+        return self._files.get(TOKENIZER)
+
+
+@dataclasses.dataclass(frozen=True)
+class FromTimm(BuiltIn):
+    text_tower = stamp = ""
+
+    def file(self) -> None:
+        return None
+
+    def check_available(self) -> int:
+        timm_models.check_available(self.name)
+        repository = weights.Repository(timm_models.repository(self.name), "main")
+        if self.location or not repository.name or weights.cached(repository, weights.HUB_FILE):
+            return 0
+        return weights.size(self.name, repository, weights.HUB_FILE)
+
+    def load(self) -> Extractor:
+        return timm_models.load(self.name, self.location)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,13 +210,20 @@ def parse(given: object, weights_folder: Path | None = None) -> tuple[ExtractorS
     load_run = functools.cache(runs.load)
     specs = []
     for each in spelled_out(given):
-        found = _match_layers(each)
-        source = found["name"] + (found["rest"] or "") if found else each
-        fields = each, source, int(found["first"]) if found else None
+        source, output, size = each, Output(), 0
+        if found := _match_options(each):
+            source, size = found["name"] + (found["rest"] or ""), int(found["size"] or 0)
+            output = Output(int(found["first"] or 0), found["pooling"] or "")
+            if found["size"] and size not in _SIZES:
+                raise InputError(f"The size in {each} must be {_SIZES[0]} to {_SIZES[-1]} pixels.")
+        fields = each, source, output, size
         if not isinstance(source, str):
             name = getattr(source, "__name__", type(source).__name__)
             spec = ExtractorSpec(source.name if isinstance(source, Extractor) else name, *fields)
-        elif (name := source.partition("=")[0]) in PRETRAINED:
+        elif (name := source.partition("=")[0]).startswith((hub.PREFIX, timm_models.PREFIX)):
+            kind = FromHub if name.startswith(hub.PREFIX) else FromTimm
+            spec = kind(name, *fields, source.partition("=")[2])
+        elif name in PRETRAINED:
             location = source.partition("=")[2]
             file = weights_folder and not location and weights.search(weights_folder, name)
             spec = BuiltIn(name, *fields, str(file or location))
@@ -121,7 +232,7 @@ def parse(given: object, weights_folder: Path | None = None) -> tuple[ExtractorS
         elif plugins.is_reference(source):
             spec = ExtractorSpec(source, *fields)
         else:
-            hint = " Or give the workdir of a training run, or your own as package.module:name."
+            hint = " Or give hf:OWNER/NAME, timm:NAME, a run's workdir or package.module:name."
             raise unknown("extractor", name, PRETRAINED, hint)
         specs.append(spec)
     return tuple(specs)
@@ -135,14 +246,22 @@ def spelled_out(given: object) -> list[Any]:
     return [block for each in given for block in _blocks(each)]
 
 
-def check_available(specs: Sequence[ExtractorSpec]) -> None:
-    """Refuses within seconds, naming all weights that are neither here nor on the hub."""
+def check_available(specs: Sequence[ExtractorSpec]) -> dict[str, int]:
+    """Refuses within seconds, naming all weights that are neither here nor on the hub.
+
+    Returns the bytes that are still to be downloaded, by name.
+    """
     names = [spec.block for spec in specs]
     if not names or len(set(names)) < len(names):
         raise InputError(f"Give one or more extractors with distinct names, not {names}.")
-    wholes = dict.fromkeys(spec.whole for spec in specs)
+    own = {spec.name: spec for spec in specs if isinstance(spec, BuiltIn)}
     with ThreadPoolExecutor(len(PRETRAINED)) as pool:
-        all_of([pool.submit(s.check_available).result for s in wholes if isinstance(s, BuiltIn)])
+        sizes = all_of([pool.submit(spec.check_available).result for spec in own.values()])
+    return {name: size for name, size in zip(own, sizes, strict=True) if size}
+
+
+def is_built_in(block: str) -> bool:
+    return bool(pretraining(block))
 
 
 def runs_among(specs: Iterable[ExtractorSpec]) -> list[FromRun]:
@@ -168,28 +287,29 @@ def layer_range(blocks: Sequence[str]) -> str:
     return blocks[0] + f"-{layers[-1]}" * (len(blocks) > 1)
 
 
-def pretraining(block: str) -> str:
-    """What a built-in extractor was trained on, for stored results, which keep only names."""
-    known = PRETRAINED.get(block.partition("@")[0])
-    return known.trained_on if known else ""
-
-
 def beyond_ilsvrc(blocks: Sequence[str]) -> str:
     """Names the extractors that were trained on more than ILSVRC-2012, with their data."""
     data = {block.partition("@")[0]: pretraining(block) for block in blocks}
     return ", ".join(f"{name} ({seen})" for name, seen in data.items() if seen not in ("", ILSVRC))
 
 
-def _match_layers(given: object) -> re.Match[str] | None:
-    found = _WITH_LAYERS.fullmatch(given) if isinstance(given, str) else None
-    return None if not found or runs.is_run(given) else found
+def _stamp(files: Sequence[Path | None]) -> str:
+    stamps = [file and file_stamp(file) for file in files]
+    return f"{files} {stamps}" if all(stamps) else ""
+
+
+def _match_options(given: object) -> re.Match[str] | None:
+    found = _WITH_OPTIONS.fullmatch(given) if isinstance(given, str) else None
+    return (
+        found if found and (found["layers"] or found["more"]) and not runs.is_run(given) else None
+    )
 
 
 def _blocks(given: object) -> list[Any]:
-    if found := _match_layers(given):
-        layers = layer_numbers(found["layers"])
-        return [f"{found['name']}@{layer}{found['rest'] or ''}" for layer in layers]
-    if not isinstance(given, str) or given.partition("=")[0] in PRETRAINED or runs.is_run(given):
+    if found := _match_options(given):
+        layers = [f"@{n}" for n in layer_numbers(found["layers"])] if found["layers"] else [""]
+        return [f"{found['name']}{layer}{found['more']}{found['rest'] or ''}" for layer in layers]
+    if not isinstance(given, str) or is_built_in(given.partition("=")[0]) or runs.is_run(given):
         return [given]
     folder, names = given.rstrip("/"), listed(as_path(given))
     members = [f"{folder}/{n}" for n in names if as_path(f"{folder}/{n}").is_dir()]

@@ -37,23 +37,24 @@ def materialised(matrix: Array) -> Array:
     return jax.lax.optimization_barrier(matrix) if devices.on_cpu() else matrix
 
 
-def attention(query: Heads, key: Heads, value: Heads) -> Heads:
+def attention(query: Heads, key: Heads, value: Heads, causal: bool = False) -> Heads:
     """On a GPU in 16 bits this is cuDNN's fused kernel, which never stores the scores."""
-    fuses = devices.target().platform == "gpu" and query.dtype != jnp.float32
+    fuses = devices.target().platform == "gpu" and query.dtype != jnp.float32 and not causal
     if fuses and _fused_attention_passes(key.dtype, query.shape[1], *key.shape[1:]):
         return _fused_attention(query, key, value)
-    return _plain_attention(query, key, value)
+    return _plain_attention(query, key, value, causal)
 
 
 def _fused_attention(query: Heads, key: Heads, value: Heads) -> Heads:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
 
 
-def _plain_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+def _plain_attention(query: Heads, key: Heads, value: Heads, causal: bool = False) -> Heads:
     # With the heads ahead of the tokens, a CPU's products need no further copies.
     query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
     scaled = query * query.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.matmul(scaled, key.mT, preferred_element_type=jnp.float32))
+    scores = jnp.matmul(scaled, key.mT, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(scores, where=np.tri(key.shape[2], dtype=bool) if causal else None)
     return (weights.astype(value.dtype) @ value).swapaxes(1, 2)
 
 

@@ -48,7 +48,7 @@ class Format(NamedTuple):
                 if version >= self.checked_from or "checksum" in header:
                     _verify(local, header, file)
                 del header["version"]
-                arrays = collections.ChainMap({}, _Tensors(file))
+                arrays = collections.ChainMap({}, Tensors(file))
                 for step in self.steps[version - 1 :]:
                     step(header, arrays)
                 yield header, arrays
@@ -70,7 +70,7 @@ RESULTS = Format("results", (migrations.results_1_to_2,), 2, ". Run its sweep ag
 RUN = Format("run", (migrations.run_1_to_2, migrations.run_2_to_3), checked_from=3)
 
 
-class _Tensors(collections.UserDict[str, np.ndarray]):
+class Tensors(collections.UserDict[str, np.ndarray]):
     """Reads each array only when it is asked for."""
 
     def __init__(self, file: Any) -> None:

@@ -1,10 +1,7 @@
-"""Random changes of training images. All but the first run on the device, on a scale of 255."""
-
-import math
+"""Random changes of training images. They run on the device, on a scale of 255."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 Images = Float[Array, "image size size 3"]
@@ -12,20 +9,6 @@ Images = Float[Array, "image size size 3"]
 _JITTER = 0.4
 _LUMA = (0.299, 0.587, 0.114)
 _SHIFT = 8 / 84  # Of the side.
-
-
-def random_box(
-    rng: np.random.Generator, width: int, height: int
-) -> tuple[float, float, float, float]:
-    """From 8% to all of the area, at an aspect from 3:4 to 4:3. Ten misses give the centre."""
-    for _ in range(10):
-        area, aspect = width * height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
-        w, h = math.sqrt(area * aspect), math.sqrt(area / aspect)
-        if w <= width and h <= height:
-            left, top = rng.uniform(0, width - w), rng.uniform(0, height - h)
-            return left, top, left + w, top + h
-    w, h = min(width, height * 4 / 3), min(height, width * 4 / 3)
-    return (width - w) / 2, (height - h) / 2, (width + w) / 2, (height + h) / 2
 
 
 def jitter(key: PRNGKeyArray, pixels: Images) -> Images:

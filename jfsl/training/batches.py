@@ -12,9 +12,9 @@ from jaxtyping import Int, UInt8
 from PIL import Image
 
 from jfsl.data import examples
+from jfsl.data.images import random_box
 from jfsl.features.pixels import Pixels, named_failure
 from jfsl.runtime import cluster, devices, host
-from jfsl.training.augmentation import random_box
 from jfsl.training.plan import Training
 
 _STEPS_PER_CALL, _BYTES_PER_CALL = 25, 32 * 2**20

@@ -27,12 +27,12 @@ import jfsl
 from jfsl import main
 from jfsl.config import load_config, parse
 from jfsl.data.dataset import Dataset
+from jfsl.data.images import random_box
 from jfsl.experiment.trainings import plan_trainings
 from jfsl.features.network import load_networks
 from jfsl.learners.registry import TRAINED
 from jfsl.models import runs
 from jfsl.runtime import devices
-from jfsl.training.augmentation import random_box
 from jfsl.training.batches import Batches
 from jfsl.training.plan import split_classes
 from jfsl.training.step import Input, Stepper

@@ -38,7 +38,9 @@ def read_bank(folder: Path, bank: str) -> Iterator[runs.Run]:
     for (domain, film), file in files.items():
         if file.parent.exists():
             # A FiLM checkpoint holds only what differs from the ImageNet network.
-            tensors = imagenet if file == base else (imagenet if film else {}) | read_tensors(file)
+            tensors = (
+                imagenet if file == base else {**(imagenet if film else {}), **read_tensors(file)}
+            )
             # The authors fed their networks images with height and width swapped.
             swapped = {k: v.swapaxes(2, 3) if v.ndim == 4 else v for k, v in tensors.items()}
             yield _run(Checkpoint(swapped, str(file)), domain, film, bank)

@@ -53,7 +53,7 @@ def locate(name: str, repository: Repository, location: str = "") -> Path | None
             raise InputError(f"JFSL_WEIGHTS names {folder}, which is not a folder.")
         if found := search(as_path(folder), name):
             return found
-    return _in_hub_cache(repository)
+    return cached(repository, HUB_FILE)
 
 
 def search(folder: Path, name: str) -> Path | None:
@@ -68,25 +68,26 @@ def search(folder: Path, name: str) -> Path | None:
     return None
 
 
-def check_available(name: str, repository: Repository, location: str = "") -> None:
-    """Asks the hub once if need be. A download would retry for minutes before it gave up."""
-    if not locate(name, repository, location):
-        with _from_hub(name, repository):
-            url = huggingface_hub.hf_hub_url(
-                repository.name, HUB_FILE, revision=repository.commit or None
-            )
-            huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+def bytes_to_download(name: str, repository: Repository, location: str = "") -> int:
+    return 0 if locate(name, repository, location) else size(name, repository, HUB_FILE)
+
+
+def size(name: str, repository: Repository, file: str) -> int:
+    """Asks the hub once. A download would retry for minutes before it gave up."""
+    with _from_hub(name, repository, file):
+        url = huggingface_hub.hf_hub_url(repository.name, file, revision=repository.commit or None)
+        return huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS).size or 1
+
+
+def download(name: str, repository: Repository, file: str) -> Path:
+    size(name, repository, file)
+    with _from_hub(name, repository, file):
+        revision = repository.revision(ask=True)
+        return Path(huggingface_hub.hf_hub_download(repository.name, file, revision=revision))
 
 
 def find_checkpoint(name: str, repository: Repository, location: str = "") -> Checkpoint:
-    path = locate(name, repository, location)
-    if path is None:
-        with _from_hub(name, repository):
-            path = Path(
-                huggingface_hub.hf_hub_download(
-                    repository.name, HUB_FILE, revision=repository.revision(ask=True)
-                )
-            )
+    path = locate(name, repository, location) or download(name, repository, HUB_FILE)
     try:
         return Checkpoint(read_tensors(path), str(path))
     except InputError as error:
@@ -99,26 +100,28 @@ def find_checkpoint(name: str, repository: Repository, location: str = "") -> Ch
         ) from error
 
 
-def _in_hub_cache(repository: Repository) -> Path | None:
+def cached(repository: Repository, file: str) -> Path | None:
     if not (revision := repository.revision(ask=False)):
         return None
-    cached = huggingface_hub.try_to_load_from_cache(repository.name, HUB_FILE, revision=revision)
-    return Path(cached) if isinstance(cached, str) else None
+    found = huggingface_hub.try_to_load_from_cache(repository.name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 @contextlib.contextmanager
-def _from_hub(name: str, repository: Repository) -> Iterator[None]:
+def _from_hub(name: str, repository: Repository, file: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot download {name} ({cause}). {_remedy(name, repository)}"
-        ) from error
+        remedy = _remedy(name, repository, file)
+        raise InputError(f"Cannot download {name} ({cause}). {remedy}") from error
 
 
-def _remedy(name: str, repository: Repository) -> str:
+def _remedy(name: str, repository: Repository, file: str = HUB_FILE) -> str:
+    page = f"https://huggingface.co/{repository.name}"
+    if file != HUB_FILE or ":" in name:
+        return f"Fetch its files from {page}, then give the extractor as {name}=FOLDER."
     return (
-        f"Fetch {HUB_FILE} from https://huggingface.co/{repository.name}, then give the extractor "
-        f"as {name}=FILE, or save it as {name}.safetensors in a folder named by JFSL_WEIGHTS."
+        f"Fetch {HUB_FILE} from {page}, then give the extractor as {name}=FILE, or save it as "
+        f"{name}.safetensors in a folder named by JFSL_WEIGHTS."
     )
