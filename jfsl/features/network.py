@@ -15,6 +15,7 @@ from jfsl.errors import InputError, all_of
 from jfsl.features.program import Program
 from jfsl.models import bundles, specs
 from jfsl.models.bundles import Bundle
+from jfsl.models.extractors import Output
 from jfsl.runtime import host
 from jfsl.runtime.hashing import digest
 from jfsl.storage.paths import cache_dir
@@ -35,7 +36,7 @@ class Network:
     output: int
     view: View
     cached: bool = True
-    text_tower: str = ""
+    given: specs.ExtractorSpec | None = None
 
     def __post_init__(self) -> None:
         folder = cache_dir() / "features" / self.key.hex()
@@ -43,7 +44,12 @@ class Network:
 
     @property
     def spec(self) -> BlockSpec:
-        return BlockSpec(*self.program.metadata["spec"])._replace(text_tower=self.text_tower)
+        spec = BlockSpec(*self.program.metadata["spec"])
+        if self.given is None:
+            return spec
+        # A trusted network's inner layers and maps are no better than any other's.
+        trusted = spec.trusted and self.given.output == Output()
+        return spec._replace(trusted=trusted, text_tower=self.given.text_tower)
 
     @property
     def width(self) -> int:
@@ -57,6 +63,16 @@ class Network:
     def seeing_whole(self) -> "Network":
         """The same network, on whole images instead of centre crops."""
         return dataclasses.replace(self, view=dataclasses.replace(self.view, resize=None))
+
+    def augmented(self, count: int) -> list["Network"]:
+        """The same network, on so many random crops of each image."""
+        views = (
+            dataclasses.replace(self.view, resize=self.view.size, augmentation=n + 1)
+            for n in range(count)
+        )
+        return [
+            dataclasses.replace(self, name=f"{self.name}#{v.augmentation}", view=v) for v in views
+        ]
 
     @functools.cached_property
     def key(self) -> bytes:
@@ -84,7 +100,7 @@ def networks_of(chosen: Sequence[specs.ExtractorSpec]) -> list[Network]:
         own = program(bundle)
         if output >= (count := len(own.metadata["widths"])):
             raise InputError(f"{own.name} has only the layers 1 to {count}.")
-        return Network(spec.block, own, output, own.view, text_tower=spec.text_tower)
+        return Network(spec.block, own, output, own.view, given=spec)
 
     pairs = zip(chosen, bundles.bundle(chosen), strict=True)
     networks = all_of(functools.partial(network, spec, *place) for spec, place in pairs)
