@@ -29,7 +29,7 @@ from jfsl.training.step import Input, Stepper
 
 EPISODES, ROWS = 600, 12_000  # FC100's test classes have so many images.
 _BANK_WIDTHS = (512,) * 8
-_FAMILIES = ("resnet18", "resnet50", "densenet121", "bit_r50x1", "dinov2_small")
+_FAMILIES = ("resnet18", "resnet50", "densenet121", "bit_r50x1", "dinov2_small", "siglip2_base")
 _IN_BANKS = {
     "domain": ("sur_meta_dataset", {"backbone": "sur_resnet18", "batch_size": 64}),
     "film": ("sur_meta_dataset", {"backbone": "sur_resnet18_film", "batch_size": 32}),
@@ -58,6 +58,8 @@ def everything(all_extractors):
         widths = _BANK_WIDTHS if name == "sur" else LIBRARY_WIDTHS
         names = [*LIBRARY, *"abc"] if widths is LIBRARY_WIDTHS else "abcdefgh"
         blocks = dict(zip(names, widths, strict=False))
+        if method.learner.views is not None:
+            blocks = {f"view{number}": 768 for number in range(1 + method.learner.views)}
         # The others solve Gram matrices, which need float32.
         share = {"library": 0.95, "single": 0.95, "finetune": 0.95, "ridge": 0.1}.get(name, 0)
         for shots in (1, 5):
@@ -65,7 +67,9 @@ def everything(all_extractors):
             yield Work(name, f"40-way {shots}-shot", "episode", build, share)
     for name in PRETRAINED if all_extractors else _FAMILIES:
         build = functools.partial(_pretrained, name)
-        yield Work(name, "224 pixels", "image", build, fused_attention="dinov2" in name)
+        yield Work(
+            name, "224 pixels", "image", build, fused_attention=name.startswith(("dino", "siglip"))
+        )
     for name in ("conv4", "resnet12", "sur_resnet18"):
         yield Work(name, "84 pixels", "image", functools.partial(_backbone, name))
     for name in TRAINABLE:
@@ -84,7 +88,8 @@ def _learner(learner, widths, setting, compile, dtype=np.float32):
     if learner.on_products and grams_pay(learner.on_products, table, cost):
         learner = learner.on_products
     loader, episodes = Loader(learner, table, cost, None), functools.partial(_episodes, setting)
-    runner, budget = Runner(learner, widths, setting.ways, episodes(1)), devices.memory_budget()
+    with_text, budget = frozenset(list(widths)[: learner.reads_names]), devices.memory_budget()
+    runner = Runner(learner, widths, setting.ways, episodes(1), with_text=with_text)
     size, workers = runner.layout(loader, EPISODES, budget)
     if grams_pay(learner, table, cost):
         held = [(ROWS, ROWS)] * (1 if learner.input == "products" else len(widths))
@@ -100,7 +105,13 @@ def _learner(learner, widths, setting, compile, dtype=np.float32):
                 for r in rows
             ]
         gather = compile(loader.gather, *[held] * loader.resident, *rows)
-        solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk)
+        shape = size, setting.ways
+        texts = tuple(
+            jax.ShapeDtypeStruct((*shape, w), dtype) if n in with_text else None
+            for n, w in widths.items()
+        )
+        texts = texts if learner.reads_names else ()
+        solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk, texts)
         try:
             if size > 1:
                 programs.check_fits(solve, budget // workers)

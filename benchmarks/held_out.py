@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 import jfsl
-from jfsl.classifier import embedder, model, related
+from jfsl.classifier import embedder, fitting, presets, related
 from jfsl.data import images
 from jfsl.data.sources import open_path
 from jfsl.features.extraction import features_of
@@ -49,8 +49,8 @@ class Pool(NamedTuple):
 
     def fit(self, rows, enough=np.inf):
         features = {name: block[rows] for name, block in self.features.items()}
-        options = {"enough": enough, "thumbnails": self.thumbnails[rows]}
-        return model.fit_features(features, self.labels[rows], "ridge", **options).model
+        given = features, self.labels[rows], fitting.Choices(enough=enough)
+        return fitting.fit_features(*given, thumbnails=self.thumbnails[rows]).model
 
     def blocks(self, rows):
         return tuple(np.asarray(block[rows]) for block in self.features.values())
@@ -123,7 +123,7 @@ def parse():
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--classes", type=int, default=CLASSES)
     parser.add_argument("--skip", type=int, default=4 * CLASSES)
-    parser.add_argument("--extractors", default=model.DEFAULT_EXTRACTORS)
+    parser.add_argument("--extractors", default=presets.PRESETS["default"].extractors)
     return parser.parse_args()
 
 

@@ -1,7 +1,7 @@
 """The six datasets that presets and priors are judged on.
 
-`data` is a folder with the class folders of flowers102, cifar100 and omniglot, the magnetic tiles as
-published, and fashion-mnist in MNIST's format. scikit-learn brings the digits.
+`data` is a folder with the class folders of flowers102, cifar100 and omniglot, the magnetic tiles
+as published, and fashion-mnist in MNIST's format. scikit-learn brings the digits.
 """
 
 import dataclasses
@@ -13,7 +13,18 @@ from jfsl.data.dataset import Dataset
 from jfsl.data.sources import open_dataset
 
 NAMES = ("cifar100", "omniglot", "tiles", "flowers102", "fashion-mnist", "digits")
-_CLOTHES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
+_CLOTHES = [
+    "T-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "ankle boot",
+]
 
 
 def open_cut(data, name, classes=20, per_class=20):

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from jfsl.data.features import Features
+from jfsl.data.prompts import Prompts
 from jfsl.data.readers.stored import from_arrays
 from jfsl.data.sources import image_sources
 from jfsl.errors import InputError
@@ -65,6 +66,7 @@ def evaluate(
     episodes: int = 600,
     seed: int = 0,
     sampler: str = "fixed",
+    prompts: Prompts = None,
     workdir: str | Path | None = None,
 ) -> Any:
     """Scores a method on the episodes that a sweep with this seed would draw.
@@ -74,6 +76,8 @@ def evaluate(
         labels: Each row's class.
         method: A name, `package.module:name` or a `Learner`.
         sampler: "meta_dataset" draws ways, shots and queries anew for each episode.
+        prompts: For methods that read class names: templates with `{}`, a dictionary of each
+            class's descriptions, or a CSV file of those.
         workdir: Where to record episodes, so that another call computes only what is new.
 
     Returns:
@@ -83,7 +87,8 @@ def evaluate(
     settings = choose_settings(sampler, [ways], [shots], queries)
     check_sampling(episodes, seed)
     methods = (find_method(method),)
-    sweep = Sweep(from_arrays("features", features, labels), methods, settings, episodes, seed)
+    dataset = from_arrays("features", features, labels)
+    sweep = Sweep(dataset, methods, settings, episodes, seed, prompts=prompts)
     with tempfile.TemporaryDirectory() as scratch:
         table = stored_table(sweep)
         cells = cells_of(sweep, table, as_path(workdir or scratch) / "records")

@@ -58,6 +58,8 @@ class Options:
     methods: tuple[Any, ...] = ("library_span", "ridge", "sur", "ncc")
     episodes: EpisodeOptions = EpisodeOptions()
     head_settings: str = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
+    # For methods that read class names: a template with {}, or a CSV file of descriptions.
+    prompts: str = ""
     study: str = ""  # "search" or "importance", in place of the methods.
     search: SearchOptions = SearchOptions()
     # Whether extractors may be tested on the ImageNet classes that they were trained on.

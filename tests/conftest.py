@@ -19,6 +19,7 @@ from jfsl import main
 from jfsl.classifier.related import THUMBNAILS
 from jfsl.evaluation import runner
 from jfsl.features.program import Program
+from jfsl.learners.registry import LEARNERS
 from jfsl.models import specs
 from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.storage.paths import as_path
@@ -61,6 +62,10 @@ def real_images(reference, tmp_path_factory):
             members = (m for m in archive if m.name in wanted or m.name.startswith("flowers"))
             archive.extractall(folder, members, filter="data")
     return folder
+
+
+# The methods that need nothing but features.
+WITHOUT_NAMES = [name for name, method in LEARNERS.items() if not method.learner.reads_names]
 
 
 def large_but(quick, cases):

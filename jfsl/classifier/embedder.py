@@ -1,6 +1,7 @@
 """The extractors that a classifier sees photos through."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,11 @@ Loaded = tuple[list[Network], tuple[ExtractorRecord, ...]]
 def load(chosen: Sequence[specs.ExtractorSpec], view: str) -> Loaded:
     if view not in VIEWS:
         raise InputError(f"The view is one of {', '.join(VIEWS)}, not {view!r}.")
-    specs.check_available(chosen)
+    if sizes := specs.check_available(chosen):
+        print(
+            f"Downloading {sum(sizes.values()) / 1e6:,.0f} MB for {', '.join(sizes)}.",
+            file=sys.stderr,
+        )
     networks, records = networks_of(chosen), []
     if view == "whole":
         networks = [network.seeing_whole() for network in networks]

@@ -13,9 +13,11 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from jfsl.classifier import saved
 from jfsl.classifier.embedder import recorded_specs
-from jfsl.classifier.model import Model, fit_features, fit_images
+from jfsl.classifier.fitting import Choices, fit_features, fit_images
+from jfsl.classifier.model import Model
 from jfsl.data.dataset import Dataset
 from jfsl.data.features import Block
+from jfsl.data.prompts import Prompts, split_names
 from jfsl.data.readers.stored import read_blocks
 from jfsl.data.sources import image_sources, open_path
 from jfsl.errors import InputError, some
@@ -30,9 +32,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """Classifies photos from a few examples of each class.
 
     Args:
-        extractors: As for `jfsl.extract`. By default, dinov2_small and resnet18.
-        method: Any method of the sweeps, `package.module:name`, or a `Learner`.
+        extractors: As for `jfsl.extract`. By default, the preset's.
+        method: Any method of the sweeps, `package.module:name`, or a `Learner`. By default, the
+            preset's.
         view: "whole" sees all of a photo; "crop" sees the papers' centre crop.
+        preset: "fast", "default" or "best". Only "best" reads the classes' names, so it is also the
+            default wherever those are needed.
+        prompts: Templates with `{}` for a class's name, a dictionary of each class's descriptions,
+            or a CSV file of those.
 
     Attributes:
         classes_: The labels, sorted, in the order of `predict_proba`'s columns.
@@ -41,16 +48,38 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             0 to 1. It is None if no class has two unrelated examples.
     """
 
-    def __init__(self, extractors: Any = None, method: Any = "ridge", view: str = "whole") -> None:
+    def __init__(
+        self,
+        extractors: Any = None,
+        method: Any = None,
+        view: str = "whole",
+        preset: str | None = None,
+        prompts: Prompts = None,
+    ) -> None:
         self.extractors = extractors
         self.method = method
         self.view = view
+        self.preset = preset
+        self.prompts = prompts
 
-    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any = None, y: Any = None, groups: Any = None, classes: Any = None) -> Self:
         """Fits class folders or a CSV of labels, or images or stored features `X` with labels `y`.
 
         Examples with the same value in `groups`, such as a patient, are held out together.
+        `classes` names further classes, which need no example. With it, `X` may be left out.
         """
+        further = (
+            split_names(classes)
+            if isinstance(classes, str)
+            else []
+            if classes is None
+            else list(classes)
+        )
+        choices = Choices(
+            self.preset, self.extractors, self.method, self.view, further, self.prompts, _ENOUGH
+        )
+        if X is None and further:
+            return self._adopt(fit_images([], [], choices).model)
         if y is None:
             dataset = _labelled(X)
             X, y = _content(dataset), dataset.labels
@@ -59,9 +88,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             column_or_1d(y, warn=True)
         if _is_features(X):
             features = self._checked(X, reset=True)
-            return self._adopt(fit_features(features, y, self.method, groups, _ENOUGH).model)
-        options = self.method, self.extractors, self.view, groups, _ENOUGH
-        return self._adopt(fit_images(image_sources(X), y, *options).model)
+            return self._adopt(fit_features(features, y, choices, groups).model)
+        return self._adopt(fit_images(image_sources(X), y, choices, groups).model)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most likely class of each image, or of each row of stored features."""

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jfsl.classifier.similarity import Labels
-from jfsl.classifier.solver import Solver, probabilities
+from jfsl.classifier.solver import Solver, Support, probabilities
 from jfsl.learners.base import Blocks
 
 MAX_FOLDS = 5
@@ -43,7 +43,7 @@ class Review(NamedTuple):
         weights = 1 / np.bincount(self.labels)[self.labels]
         return weights / weights.sum()
 
-    def held_out(self, labels: Labels, groups: Labels) -> HeldOut:
+    def held_out(self, labels: Labels, groups: Labels, ways: int) -> HeldOut:
         """Wilson's interval with a group as one trial, raised by what each fold's fit lacked.
 
         With three groups a class, a fold has two, and scores five points below the whole fit. The
@@ -56,7 +56,7 @@ class Review(NamedTuple):
         centre = (accuracy + spread / 2) / (1 + spread)
         half = np.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4) / (1 + spread)
         shots = np.bincount(np.unique(np.column_stack([labels, groups]), axis=0)[:, 0])
-        ways, shots = len(shots), shots[shots > 1]
+        shots = shots[shots > 1]
         in_fold = shots * (1 - 1 / np.minimum(shots, MAX_FOLDS))
         gain = np.mean((1 / in_fold + _SATURATION) / (1 / shots + _SATURATION))
 
@@ -79,7 +79,7 @@ class Review(NamedTuple):
 
 
 def review(
-    solver: Solver, blocks: Blocks, support: Blocks, labels: Labels, groups: Labels, enough: float
+    solver: Solver, blocks: Blocks, support: Support, labels: Labels, groups: Labels, enough: float
 ) -> Review | None:
     """Cross-validates the whole fit, tuning included, until `enough` groups have been held out.
 

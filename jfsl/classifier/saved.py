@@ -33,6 +33,7 @@ def save(model: Model, path: Path) -> None:
         "view": model.view,
         "settings": _plain(model.solver.params) if method.built_in else None,
         "trusted": sorted(model.solver.trusted),
+        "with_text": sorted(model.solver.with_text),
         "held_out": model.held_out,
     }
     arrays = {
@@ -111,7 +112,8 @@ def _method(header: dict[str, Any], given: object) -> Method:
 
 
 def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Method) -> Model:
-    task = method, header["widths"], len(header["classes"]), frozenset(header["trusted"])
+    kinds = frozenset(header["trusted"]), frozenset(header["with_text"])
+    task = method, header["widths"], len(header["classes"]), *kinds
     solver = Solver(*task, _with_settings(Solver(*task).params, header["settings"]))
 
     def stored(place: KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:

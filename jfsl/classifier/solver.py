@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsl.data.samplers.episodes import MAX_SUPPORT
 from jfsl.errors import InputError, located
-from jfsl.learners.base import Blocks, Mask, Task
+from jfsl.learners.base import Blocks, Mask, Task, Texts
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.registry import Method
 from jfsl.runtime import host, programs
@@ -32,10 +32,17 @@ def check_task(method: Method, blocks: int, classes: int, examples: int) -> None
         )
     if method.one_per_block and blocks > 1:
         raise InputError(f"{method.name} fits each extractor alone, so give it only one.")
+    if method.learner.views is not None and blocks > 1:
+        raise InputError(f"{method.name} uses a single extractor, so give it only one.")
     if method.learner.transductive:
         raise InputError(
             f"{method.name} needs all queries at once, but a classifier takes one at a time."
         )
+
+
+class Support(NamedTuple):
+    blocks: Blocks  # Transformed, and followed by any augmented views.
+    texts: Texts
 
 
 class Solver:
@@ -47,27 +54,35 @@ class Solver:
         widths: Mapping[str, int],
         ways: int,
         trusted: frozenset[str] = frozenset(),
+        with_text: frozenset[str] = frozenset(),
         params: Any = None,
     ) -> None:
         self.method, self.widths, self.ways, self.trusted = method, dict(widths), ways, trusted
+        self.with_text = with_text
         self.params = method.learner.weights if params is None else params
         if self.params is None:
             self.params = method.learner.params(Task(ways, tuple(widths), trusted))
         self._compiler = programs.Compiler(frugal=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Solver, (self.method, self.widths, self.ways, self.trusted, self.params)
-
-    def prepare(self, blocks: Blocks) -> Blocks:
-        """The support set as `fit` takes it: transformed, and on the device."""
-        transform = self.method.learner.transform
-        return tuple(
-            jax.block_until_ready(jax.device_put(self._compiler.in_pages(transform, block)))
-            for block in blocks
+        return Solver, (
+            self.method,
+            self.widths,
+            self.ways,
+            self.trusted,
+            self.with_text,
+            self.params,
         )
 
+    def prepare(self, blocks: Blocks, texts: Mapping[str, np.ndarray]) -> Support:
+        """The support set as `fit` takes it, on the device."""
+        transform, in_pages = self.method.learner.transform, self._compiler.in_pages
+        own = (in_pages(transform, block) if len(block) else block for block in blocks)
+        held = tuple(jax.block_until_ready(jax.device_put(block)) for block in own)
+        return Support(held, jax.device_put(tuple(map(texts.get, self.widths))))
+
     def fit(
-        self, support: Blocks, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]
+        self, support: Support, labels: Int[np.ndarray, " row"], kept: Bool[np.ndarray, " row"]
     ) -> PyTree:
         """Fits the `kept` rows. Masking the rest lets one program serve every fold."""
         host.keep_freed_memory()  # This gives back what earlier stages freed.
@@ -75,9 +90,12 @@ class Solver:
             return jax.block_until_ready(self._compiler(self._fit, support, labels, kept))
 
     def state_shapes(self, examples: int) -> PyTree:
-        shape = jax.ShapeDtypeStruct
-        blocks = tuple(shape((examples, width), np.float32) for width in self.widths.values())
-        support = jax.eval_shape(lambda b: tuple(map(self.method.learner.transform, b)), blocks)
+        shape, learner = jax.ShapeDtypeStruct, self.method.learner
+        widths = [*self.widths.values()] * (1 + (learner.views or 0))
+        blocks = tuple(shape((examples, width), np.float32) for width in widths)
+        texts = {name: shape((self.ways, self.widths[name]), np.float32) for name in self.with_text}
+        blocks = jax.eval_shape(lambda own: tuple(map(learner.transform, own)), blocks)
+        support = Support(blocks, tuple(map(texts.get, self.widths)))  # type: ignore[arg-type]
         labels, kept = shape((examples,), np.int32), shape((examples,), bool)
         return jax.eval_shape(self._fit, support, labels, kept)
 
@@ -97,11 +115,13 @@ class Solver:
                 raise
             raise InputError(f"Method {self.method.name} failed. {located(error)}") from error
 
-    def _fit(self, support: Blocks, labels: Array, kept: Array) -> dict[str, Any]:
-        learner = self.method.learner
+    def _fit(self, prepared: Support, labels: Array, kept: Array) -> dict[str, Any]:
+        learner, (support, texts) = self.method.learner, prepared
         mask = Mask(kept, jnp.ones(self.ways, bool))
         key = jax.random.key(0, impl="threefry2x32")
-        state = learner.fit(self.params, key, learner.present(support, support), labels, mask)
+        state = learner.fitted(
+            self.params, key, learner.present(support, support), labels, mask, texts
+        )
         return {"state": state, "support": support if learner.takes_products else ()}
 
     def _score(self, blocks: Blocks, fitted: dict[str, Any]) -> Array:

@@ -40,10 +40,21 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     fit = command("fit", "learn from a folder with one subfolder of examples per class")
-    fit.add_argument("support", type=_path, nargs="+", metavar="SOURCE", help=_SOURCES)
+    fit.add_argument("support", type=_path, nargs="*", metavar="SOURCE", help=_SOURCES)
     fit.add_argument("--output", "-o", type=_path, required=True, metavar="MODEL")
-    fit.add_argument("--extractors", metavar="A,B", help="default: dinov2_small,resnet18")
-    fit.add_argument("--method", default="ridge", help="default: ridge")
+    fit.add_argument(
+        "--preset", choices=("fast", "default", "best"), help="best also reads the classes' names"
+    )
+    fit.add_argument("--classes", default="", metavar="A,B", help="classes that need no example")
+    fit.add_argument(
+        "--prompts",
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="a template such as 'a leaf of {}', or a CSV of label and description",
+    )
+    fit.add_argument("--extractors", metavar="A,B", help="default: the preset's")
+    fit.add_argument("--method", help="default: the preset's")
     fit.add_argument(
         "--view",
         choices=("whole", "crop"),

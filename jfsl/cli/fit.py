@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jfsl.classifier import saved
-from jfsl.classifier.model import Model, fit_features, fit_images
+from jfsl.classifier.fitting import Choices, fit_features, fit_images
+from jfsl.classifier.model import Model
 from jfsl.classifier.review import Review
 from jfsl.cli.outputs import check_output
+from jfsl.data.dataset import Dataset
+from jfsl.data.prompts import split_names
 from jfsl.data.readers.stored import read_blocks
 from jfsl.data.sources import open_paths
+from jfsl.errors import InputError
 from jfsl.features.identity import describe_copies
 from jfsl.models.extractors import pretraining
 from jfsl.models.specs import spelled_out
@@ -18,21 +23,23 @@ from jfsl.report.terminal import print_table
 from jfsl.storage.formats import CLASSIFIER
 
 
-def run(
-    support: Sequence[Path], output: Path, extractors: str | None, method: str, view: str
-) -> None:
+def run(support: Sequence[Path], output: Path, classes: str, **options: Any) -> None:
     check_output(output, "a classifier", CLASSIFIER.describes)
-    dataset = open_paths(support)
-    print(dataset.describe(), flush=True)
+    choices = Choices(classes=split_names(classes), **options)
+    if not (support or choices.classes):
+        raise InputError("Give a folder of examples, or the classes' names with --classes.")
+    dataset = open_paths(support) if support else Dataset("", {})
+    if support:
+        print(dataset.describe(), flush=True)
     examples, labels = dataset.examples, dataset.labels
     if dataset.blocks:
-        features = read_blocks(dataset, spelled_out(extractors or ()))
+        features = read_blocks(dataset, spelled_out(choices.extractors or ()))
         names = [f"row {example}" for example in examples]
         del dataset  # It holds a second copy of the features.
-        model, groups, held_out = fit_features(features, labels, method)
+        model, groups, held_out = fit_features(features, labels, choices)
     else:
         given, names = dataset.groups_of(examples), list(map(str, examples))
-        model, groups, held_out = fit_images(examples, labels, method, extractors, view, given)
+        model, groups, held_out = fit_images(examples, labels, choices, given)
         if copies := describe_copies(model.example_keys, examples):
             print(copies)
     saved.save(model, output)
@@ -53,6 +60,8 @@ def _print_classes(model: Model, held_out: Review | None) -> None:
 
 
 def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -> None:
+    if not model.counts.any():
+        return print("There is no held-out accuracy without examples. Test it with jfsl evaluate.")
     if held_out is None or model.held_out is None:
         print(
             "No held-out accuracy: that needs two examples of a class that are not related. Where "
@@ -64,6 +73,8 @@ def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -
         f"Held-out accuracy: {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; the mean over "
         f"classes, on {len(held_out.rows):,} examples; chance is {1 / len(model.classes):.1%})"
     )
+    if not model.counts.all():
+        print("That figure covers only the classes that have examples.")
     if related := len(groups) - len(np.unique(groups)):
         print(f"{related:,} example(s) are related to others, and were held out with them.")
 

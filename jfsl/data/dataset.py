@@ -41,6 +41,7 @@ class Dataset:
     nodes: tuple[frozenset[str], ...] = ()  # The classes under each node of its hierarchy.
     groups: Mapping[Any, str] = dataclasses.field(default_factory=dict)  # Of related examples.
     specs: Mapping[str, BlockSpec] = dataclasses.field(default_factory=dict)  # By block.
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of numbered classes.
 
     @classmethod
     def of(cls, name: str, listing: Iterable[tuple[str, str, Any]], **fields: Any) -> "Dataset":
@@ -64,7 +65,7 @@ class Dataset:
 
     @property
     def labels(self) -> np.ndarray:
-        return np.repeat(list(self.classes), self.sizes)
+        return np.repeat(np.array(list(self.classes), str), self.sizes)
 
     def groups_of(self, examples: Sequence[Any]) -> list[str | None] | None:
         return [self.groups.get(example) for example in examples] if self.groups else None

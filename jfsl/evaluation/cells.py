@@ -18,7 +18,7 @@ from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
 from jfsl.evaluation.padded import PaddedRunners
 from jfsl.evaluation.results import Result
 from jfsl.evaluation.sweep import Sweep
-from jfsl.evaluation.table import FeatureTable
+from jfsl.evaluation.table import FeatureTable, with_texts
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.learners.registry import Method
@@ -38,7 +38,9 @@ class Cell:
     def __init__(
         self, sweep: Sweep, table: FeatureTable, learner: Learner, setting: Setting, records: Path
     ) -> None:
-        self.sweep, self.table, self.learner, self.setting = sweep, table, learner, setting
+        self.sweep, self.learner, self.setting = sweep, learner, setting
+        self.table = table = table.for_learner(learner)
+        self._content = table.content_keys()
         self.methods = [method for method in sweep.methods if method.learner == learner]
         self.title = f"{', '.join(method.name for method in self.methods)} at {setting}"
         self.error, self._left_out = "", 0
@@ -75,9 +77,10 @@ class Cell:
         first, table = self.methods[0], self.table
         name = f"{first.name} of {form.input}" if first.built_in else ""
         sizes, widths = tuple(self.sweep.dataset.sizes.tolist()), tuple(table.widths.items())
+        kinds = table.trusted, frozenset(table.texts)
         # A user's own learner may close over values that have changed since.
         make = _runners if first.built_in else _runners.__wrapped__
-        return make(form, widths, self.setting, sizes, name, table.trusted, programs.settings())
+        return make(form, widths, self.setting, sizes, name, *kinds, programs.settings())
 
     def _record(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
@@ -120,13 +123,14 @@ class Cell:
             yield joined, sum(left_out), list(itertools.chain(*keys))
 
     def _keys_of(self, page: Episodes) -> list[bytes]:
-        content = self.table.row_keys
+        content = self._content
         page = page._replace(support=content[page.support], queries=content[page.queries])
         packed = np.hstack([np.ascontiguousarray(field).view(np.uint8) for field in page])
         return [hashlib.sha256(row).digest()[:16] for row in packed]
 
     def _results(self, method: Method, rows: np.ndarray | None) -> Iterator[Result]:
-        sweep, learner, blocks = self.sweep, self.learner, tuple(self.table.widths)
+        sweep, learner = self.sweep, self.learner
+        blocks = tuple(name for name in self.table.widths if name not in self.table.views)
         if method.ensemble:
             columns = {(method.name, blocks): len(blocks) + list(ENSEMBLES).index(method.ensemble)}
         elif learner.per_block:
@@ -153,6 +157,7 @@ class Cell:
                 selection,
                 seconds=0 if rows is None else float(rows[:, -1].sum()),
                 transductive=learner.transductive,
+                class_names=learner.reads_names,
                 subset=sweep.dataset.subset,
                 classes=len(sweep.dataset.classes),
                 images=int(sweep.dataset.sizes.sum()),
@@ -183,15 +188,17 @@ def _runners(
     sizes: tuple[int, ...],
     name: str,
     trusted: frozenset[str],
+    with_text: frozenset[str],
     *causes: object,
 ) -> PaddedRunners:
     """A later call gets the same functions, for which a compiler may still have the programs."""
     example = setting.sample(np.array(sizes), 0, range(1))
-    return PaddedRunners(learner, dict(widths), setting, example, name, trusted)
+    return PaddedRunners(learner, dict(widths), setting, example, name, trusted, with_text)
 
 
 def cells_of(sweep: Sweep, table: FeatureTable, records: Path) -> list[Cell]:
     learners = dict.fromkeys(method.learner for method in sweep.methods)
+    table = with_texts(table, sweep)
     pairs = itertools.product(learners, sweep.settings)
     return [Cell(sweep, table, learner, setting, records) for learner, setting in pairs]
 
@@ -204,6 +211,7 @@ def compute(cells: Sequence[Cell], compiler: programs.Compiler) -> None:
         leaks = Leaks(sweep, table)
         for learner, group in itertools.groupby(own, operator.attrgetter("learner")):
             twin, alike = learner.on_products, list(group)
+            table = alike[0].table
             form = twin if twin and grams_pay(twin, table, cost) else learner
             loader = Loader(form, table, cost, compiler, alike[0].methods[0].built_in)
             for cell in (cell for cell in alike if not cell.error):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from jfsl.data.samplers.episodes import Episodes
 from jfsl.evaluation.table import FeatureTable
-from jfsl.learners.base import Blocks, Learner
+from jfsl.learners.base import Blocks, Learner, Texts
 from jfsl.runtime import devices, host, programs
 
 Rows = Int[Array, " image"]
@@ -83,6 +84,8 @@ class Loader:
         fits = 4 * table.rows * sum(table.widths.values()) < devices.memory_budget()
         self.resident = self._use_grams or fits
         self._held: Blocks = ()
+        self._texts = devices.replicate(tuple(map(table.texts.get, table.widths)))
+        self._take_texts = _spread_take()
         route = _from_grams if self._use_grams else from_blocks if fits else _from_rows
         self.gather = (_batched if built_in else _batched.__wrapped__)(route, learner)
 
@@ -112,6 +115,16 @@ class Loader:
             return self._compiler(self.gather, self._held, support, queries)
         return self._compiler(self.gather, self._read(support), self._read(queries))
 
+    def texts(self, chunk: Episodes) -> Texts:
+        """The embeddings of each episode's classes, if the learner reads them."""
+        if not self.learner.reads_names:
+            return ()
+        classes = np.zeros(chunk.class_mask.shape, np.int32)
+        episode, place = np.nonzero(chunk.support_mask)
+        labels, rows = chunk.support_labels[episode, place], chunk.support[episode, place]
+        classes[episode, labels] = self._table.classes[rows]
+        return self._compiler(self._take_texts, self._texts, classes)
+
     def _read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         read = self._table.read
         return tuple(
@@ -131,6 +144,11 @@ def _batched(route: Callable[..., PyTree], learner: Learner) -> Callable[..., Py
     shared = int(route is not _from_rows)
     batched = jax.vmap(functools.partial(route, learner), in_axes=(*[None] * shared, 0, 0))
     return devices.spread(batched, shared)
+
+
+@functools.cache
+def _spread_take() -> Callable[..., PyTree]:
+    return devices.spread(lambda tables, rows: jax.tree.map(lambda t: t[rows], tables), shared=1)
 
 
 def _settled(arrays: PyTree) -> PyTree:

@@ -25,6 +25,7 @@ class PaddedRunners:
         example: Episodes,
         name: str = "",
         trusted: frozenset[str] = frozenset(),
+        with_text: frozenset[str] = frozenset(),
     ) -> None:
         # Padding would sway such a learner's answers, so it gets a program per number of queries.
         self._unpadded = learner.transductive and not learner.takes_query_mask
@@ -35,7 +36,9 @@ class PaddedRunners:
                 params = learner.params(Task(ways, tuple(widths), trusted))
                 alike.setdefault(repr(params), []).append(ways)
             for served in alike.values():
-                runner = Runner(learner, widths, served[0], example.trim(padding), name, trusted)
+                runner = Runner(
+                    learner, widths, served[0], example.trim(padding), name, trusted, with_text
+                )
                 self._runners.append((padding, served, runner))
         self.key = b"".join(runner.key for *_, runner in self._runners)
 

@@ -36,6 +36,7 @@ class Result:
         precision: float32, or the 16-bit type of mixed precision.
         left_out: The queries that were not scored, since they would have leaked.
         seen_classes: Whether an extractor was trained on the dataset's classes.
+        class_names: Whether the method read the classes' names.
         key: Equal for results that were computed alike.
         variant: Tells it from other results of the same names.
     """
@@ -63,6 +64,7 @@ class Result:
     key: str = ""
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `told_apart`.
     variant: str = ""
+    class_names: bool = False
     run: str = ""  # Set only where several runs disagree.
 
     @property

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jfsl.data.samplers.episodes import Episodes
 from jfsl.evaluation.loader import Loader, from_blocks, unpack
-from jfsl.learners.base import Blocks, Learner, Mask, Task
+from jfsl.learners.base import Blocks, Learner, Mask, Task, Texts
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.runtime import devices, host, programs
 from jfsl.runtime.hashing import digest
@@ -45,13 +45,19 @@ class Runner:
         example: Episodes,
         name: str = "",
         trusted: frozenset[str] = frozenset(),
+        with_text: frozenset[str] = frozenset(),
     ) -> None:
         self._learner, self._widths = learner, widths
         self._params = learner.params(Task(ways, tuple(widths), trusted))
         self.weights = devices.replicate(learner.weights)
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
-        causes = (name, self._params, widths, [field.shape for field in episode])
+        shapes = {
+            n: jax.ShapeDtypeStruct((len(episode.class_mask), widths[n]), np.float32)
+            for n in with_text
+        }
+        self._texts = tuple(map(shapes.get, widths)) if learner.reads_names else ()
+        causes = (name, self._params, sorted(with_text), widths, [field.shape for field in episode])
         key, self._in_turn, self._bytes = remembered(
             lambda: self._trace(episode), *causes, programs.settings()
         )
@@ -62,10 +68,12 @@ class Runner:
         learner, shape = self._learner, jax.ShapeDtypeStruct
         blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
 
-        def from_features(blocks: Blocks, episode: PyTree, weights: PyTree) -> tuple[Array, PyTree]:
+        def from_features(
+            blocks: Blocks, episode: PyTree, weights: PyTree, texts: Texts
+        ) -> tuple[Array, PyTree]:
             blocks = tuple(learner.transform(block) for block in blocks)
             inputs = from_blocks(learner, blocks, episode.support, episode.queries)
-            state = self._fit(weights, inputs[0], episode)
+            state = self._fit(weights, inputs[0], episode, texts)
             return self._judge(weights, state, inputs[1], episode), (
                 inputs,
                 [state] * _STATE_COPIES,
@@ -73,7 +81,7 @@ class Runner:
 
         # The program itself identifies the learner, so any edit that matters changes the key.
         lowered = programs.lower(
-            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights)
+            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights), self._texts
         )
         held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
@@ -95,7 +103,12 @@ class Runner:
         def run(start: int) -> np.ndarray:
             # The last chunk repeats an episode, so that one program serves all of them.
             chunk = episodes.take(np.arange(start, start + size * parts).clip(max=count - 1))
-            arguments = self.weights, loader(chunk.support, chunk.queries), chunk
+            arguments = (
+                self.weights,
+                loader(chunk.support, chunk.queries),
+                chunk,
+                loader.texts(chunk),
+            )
             program = compiler.compiled(self.solve_chunk, *arguments)
             if size > 1:  # Only the compiler knows what the activations take.
                 programs.check_fits(program, budget // workers)
@@ -130,20 +143,21 @@ class Runner:
         return math.ceil(most / math.ceil(most / largest)), workers
 
     def _solve(self, weights: PyTree, *chunk: PyTree) -> Array:
-        def outcome(inputs: tuple[PyTree, Episodes]) -> Array:
-            (support, queries), episode = unpack(self._learner, inputs[0]), inputs[1]
-            return self._judge(weights, self._fit(weights, support, episode), queries, episode)
+        def outcome(inputs: tuple[PyTree, Episodes, Texts]) -> Array:
+            (support, queries), (episode, texts) = unpack(self._learner, inputs[0]), inputs[1:]
+            state = self._fit(weights, support, episode, texts)
+            return self._judge(weights, state, queries, episode)
 
         return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
 
     def _arguments(self, weights: PyTree) -> PyTree:
         return self._params if weights is None else weights
 
-    def _fit(self, weights: PyTree, support: PyTree, episode: PyTree) -> PyTree:
+    def _fit(self, weights: PyTree, support: PyTree, episode: PyTree, texts: Texts) -> PyTree:
         key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
         mask = Mask(episode.support_mask, episode.class_mask)
-        return self._learner.fit(
-            self._arguments(weights), key, support, episode.support_labels, mask
+        return self._learner.fitted(
+            self._arguments(weights), key, support, episode.support_labels, mask, texts
         )
 
     def _judge(self, weights: PyTree, state: PyTree, queries: PyTree, episode: PyTree) -> Array:

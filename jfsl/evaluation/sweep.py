@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jfsl.data.dataset import Dataset
+from jfsl.data.dataset import BlockSpec, Dataset
+from jfsl.data.prompts import Prompts, texts_of
+from jfsl.data.readers.stored import choose_blocks
 from jfsl.data.samplers.episodes import Episodes, Setting
 from jfsl.data.samplers.variable import Variable
 from jfsl.errors import InputError, unknown
@@ -76,10 +78,26 @@ class Sweep:
     runs: tuple[Run, ...] = ()
     seen: tuple[str, ...] = ()
     data_dir: str = ""
+    prompts: Prompts = None
 
     def __post_init__(self) -> None:
         allowed = tuple(setting.within(self.dataset) for setting in self.settings)
         object.__setattr__(self, "settings", allowed)
+        for method in self.methods:
+            method.check_inputs(bool(self.text_towers), images=not self.dataset.blocks)
+            assert self.texts or not method.learner.reads_names  # This refuses bad prompts.
+
+    @functools.cached_property
+    def text_towers(self) -> dict[str, str]:
+        """For each block that can be compared with text, the extractor that embeds that."""
+        towers = {spec.block: spec.text_tower for spec in self.extractors}
+        for name in choose_blocks(self.dataset, self.stored_blocks):
+            towers[name] = self.dataset.specs.get(name, BlockSpec()).text_tower
+        return {name: tower for name, tower in towers.items() if tower}
+
+    @functools.cached_property
+    def texts(self) -> list[list[str]]:
+        return texts_of(list(self.dataset.classes), self.prompts, self.dataset.names)
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -90,6 +108,7 @@ class Sweep:
         """What may tell its results from others of the same name."""
         typed = [s.given if isinstance(s.given, str) else s.block for s in self.extractors]
         fields = {"seed": str(self.seed), "episodes": str(self.count), "data_dir": self.data_dir}
+        fields["prompts"] = str(self.prompts or "")
         return {"extractors": "+".join(self.stored_blocks or typed)} | fields
 
     def runs_behind(self, blocks: Sequence[str]) -> list[Run]:

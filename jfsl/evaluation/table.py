@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Num, UInt64
+from jaxtyping import Float, Int, Num, UInt64
 
 from jfsl.data.images import View
 from jfsl.data.readers.stored import choose_blocks
@@ -14,6 +14,8 @@ from jfsl.evaluation.sweep import Sweep
 from jfsl.features.identity import shorten
 from jfsl.features.network import Network, decoder_version
 from jfsl.features.pixels import Pixels
+from jfsl.features.text import embed_classes
+from jfsl.learners.base import Learner
 from jfsl.runtime.hashing import digest
 
 _ROWS_PER_READ = 1024
@@ -28,6 +30,39 @@ class FeatureTable(NamedTuple):
     row_keys: UInt64[np.ndarray, " row"] = np.zeros(0, np.uint64)
     block_keys: tuple[bytes, ...] = ()
     trusted: frozenset[str] = frozenset()
+    texts: Mapping[str, Float[np.ndarray, "class dim"]] = {}  # For blocks that have a text tower.
+    classes: Int[np.ndarray, " row"] = np.zeros(0, int)
+    views: tuple[str, ...] = ()  # The last blocks, which are augmented views of one of the others.
+
+    def for_learner(self, learner: Learner) -> "FeatureTable":
+        """Only the blocks and texts that it takes."""
+        names, views = [name for name in self.widths if name not in self.views], self.views[:0]
+        if learner.views is not None:
+            views = self.views[: learner.views]
+            names = [next(iter(self.texts)), *views]
+        keys = dict(zip(self.widths, self.block_keys, strict=False))
+        return self._replace(
+            widths={name: self.widths[name] for name in names},
+            block_keys=tuple(keys[name] for name in names if keys),
+            texts={n: self.texts[n] for n in names if n in self.texts and learner.reads_names},
+            views=views,
+        )
+
+    def content_keys(self) -> UInt64[np.ndarray, " row"]:
+        """The rows' keys, which with texts also change with those of their class."""
+        if not self.texts:
+            return self.row_keys
+        keys = [digest(*own) for own in zip(*self.texts.values(), strict=True)]
+        return self.row_keys ^ shorten(keys)[self.classes]
+
+
+def with_texts(table: FeatureTable, sweep: Sweep) -> FeatureTable:
+    """Embeds the classes' texts, if any method reads them."""
+    if not any(method.learner.reads_names for method in sweep.methods):
+        return table
+    texts = {name: embed_classes(tower, sweep.texts) for name, tower in sweep.text_towers.items()}
+    classes = np.searchsorted(np.cumsum(sweep.dataset.sizes), sweep.used, "right")
+    return table._replace(texts=texts, classes=classes)
 
 
 def stored_table(sweep: Sweep) -> FeatureTable:
@@ -61,6 +96,7 @@ def extracted_table(networks: Sequence[Network], keys: Sequence[bytes]) -> Featu
         shorten(keys),
         tuple(network.key for network in networks),
         frozenset(network.name for network in networks if network.spec.trusted),
+        views=tuple(network.name for network in networks if network.view.augmentation),
     )
 
 

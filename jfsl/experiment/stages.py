@@ -1,6 +1,7 @@
 """Runs a config's stages: check everything, train, embed, evaluate, report."""
 
 import collections
+import functools
 import gc
 import platform
 import sys
@@ -149,10 +150,15 @@ def _networks(sweeps: list[Sweep]) -> dict[Sweep, list[Network]]:
     specs = list(dict.fromkeys(spec for sweep in sweeps for spec in sweep.extractors))
     cropped = dict(zip(specs, networks_of(specs), strict=True))
     whole = {spec: network.seeing_whole() for spec, network in cropped.items()}
-    return {
-        sweep: [(whole if sweep.dataset.whole else cropped)[spec] for spec in sweep.extractors]
-        for sweep in sweeps
-    }
+    augmented = functools.cache(Network.augmented)
+
+    def needed(sweep: Sweep) -> list[Network]:
+        own = [(whole if sweep.dataset.whole else cropped)[spec] for spec in sweep.extractors]
+        views = max((method.learner.views or 0 for method in sweep.methods), default=0)
+        first = [cropped[spec] for spec in sweep.extractors if spec.text_tower][:1]
+        return own + [view for network in first for view in augmented(network, views)]
+
+    return {sweep: needed(sweep) for sweep in sweeps}
 
 
 def _check_workdir(workdir: Path) -> None:
@@ -171,7 +177,10 @@ def _check_workdir(workdir: Path) -> None:
 
 
 def _check_cells(cells: list[Cell]) -> None:
-    causes = [(c.key, c.table.block_keys, c.sweep.count, c.sweep.seed) for c in cells]
+    causes = [
+        (c.key, c.table.block_keys, sorted(c.table.texts), c.sweep.count, c.sweep.seed)
+        for c in cells
+    ]
     identities = cluster.gather(digest(causes, *(cell.table.row_keys for cell in cells)).hex())
     if differing := [i for i, own in enumerate(identities) if own != identities[0]]:
         raise InputError(

@@ -154,6 +154,7 @@ def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[
         runs=tuple(spec.run for spec in from_runs),
         seen=tuple(leaks.seen_classes(dataset, trained_on, options.allow_seen_classes)),
         data_dir=options.data_dir,
+        prompts=options.prompts,
     )
     if options.study:
         return list(STUDIES[options.study].sweeps(options, base))

@@ -15,6 +15,9 @@ from jfsl.errors import InputError, unknown
 Labels = Int[Array, " support"]
 Blocks = tuple[Float[Array, "image _dim"], ...]
 Scores = Float[Array, "query way"]
+Texts = tuple[
+    Float[Array, "way _dim"] | None, ...
+]  # Unit vectors, for blocks that have a text tower.
 Input = Literal["features", "blocks", "products", "block_products"]
 
 
@@ -78,6 +81,10 @@ class Learner:
         weights: A pytree of arrays that takes the place of `params`, and is not compiled in.
         on_products: A learner of inner products that ranks the classes alike. Sweeps run it in
             this one's place where a dataset's Gram matrix fits and pays.
+        reads_names: Whether `fit` takes a sixth argument, the classes' text embeddings. That is a
+            tuple with a `[way, dim]` array for each block, or None where it has no text tower.
+        views: If this is a number, the learner gets only the first block that has a text tower,
+            followed by the same on so many augmented views of each support image.
         name: Its name in results, when it is passed as an object.
     """
 
@@ -92,11 +99,15 @@ class Learner:
     variants: tuple[str, ...] = ()
     weights: PyTree = None
     on_products: "Learner | None" = None
+    reads_names: bool = False
+    views: int | None = None
     name: str = ""
 
     def __post_init__(self) -> None:
         if self.input not in get_args(Input):
             raise unknown("input of a learner", self.input, get_args(Input))
+        if self.views is not None and not self.reads_names:
+            raise InputError("A learner with views must also set reads_names.")
         if not callable(self.params):
             raise InputError("A learner's params must be a function, such as lambda task: {...}.")
 
@@ -109,6 +120,12 @@ class Learner:
         arguments = inspect.signature(self.score).parameters.values()
         positional = [each for each in arguments if each.kind <= each.POSITIONAL_OR_KEYWORD]
         return any(each.default is each.empty or "mask" in each.name for each in positional[3:4])
+
+    def fitted(
+        self, params: Any, key: Array, support: PyTree, labels: Labels, mask: Mask, texts: Texts
+    ) -> PyTree:
+        """Calls `fit` for sweeps and the classifier alike."""
+        return self.fit(params, key, support, labels, mask, *[texts] * self.reads_names)
 
     def scores(
         self, params: Any, state: PyTree, queries: Any, real: Bool[Array, " query"], task: Task

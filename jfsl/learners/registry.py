@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from jfsl.errors import InputError, unknown
-from jfsl.learners import head, prototypes, ridge, span, sur
+from jfsl.learners import head, prototypes, ridge, ridge_text, span, sur, vision_language
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES, per_block
 from jfsl.learners.settings import PUBLISHED, Settings, head_params
@@ -41,6 +41,15 @@ class Method:
             return find_method, (self.name,)
         return super().__reduce_ex__(protocol)
 
+    def check_inputs(self, text_tower: bool, images: bool) -> None:
+        if self.learner.reads_names and not text_tower:
+            raise InputError(
+                f"{self.name} reads the classes' names, so it needs an extractor that has a text "
+                "tower, such as siglip2_base."
+            )
+        if self.learner.views and not images:
+            raise InputError(f"{self.name} crops its examples, so it needs images, not features.")
+
     @property
     def one_per_block(self) -> bool:
         return self.learner.per_block and not self.ensemble
@@ -66,6 +75,10 @@ _TABLE: dict[str, Learner | Trained] = {
     "ncc_single": per_block(sur.NCC),
     "nearest_mean": prototypes.NEAREST_MEAN,
     "finetune": prototypes.FINETUNE,
+    "ridge_text": ridge_text.LEARNER,
+    "zero_shot": vision_language.ZERO_SHOT,
+    "tip_adapter": vision_language.TIP_ADAPTER,
+    "gda": vision_language.GDA,
     "baseline": baseline.BASELINE,
     "baseline_pp": baseline.BASELINE_PP,
     "protonet": protonet.METHOD,

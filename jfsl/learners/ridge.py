@@ -37,9 +37,9 @@ NEAR_DUPLICATE = 0.05
 
 class RidgeParams(NamedTuple):
     strong: tuple[bool, ...]  # The blocks that the prior favours.
-    dominance: float = 4.0
+    dominance: float = 2.0
     penalty: float = 0.1  # As a share of the mean squared norm.
-    sharpness: float = 12.0  # The inverse temperature.
+    sharpness: float = 12.0  # The inverse temperature, from two shots on.
     prior_width: float = 0.5  # The priors' standard deviation, in the logarithm.
     steps: int = 6
     evenness: float = 0.5  # The power of its variance that each feature is divided by.
@@ -61,9 +61,24 @@ def compress(block: Float[Array, "image dim"]) -> Float[Array, "image dim"]:
     return l2_normalise(jnp.arcsinh(3 * block.shape[-1] ** 0.5 * l2_normalise(block)))
 
 
+class HeldOut(NamedTuple):
+    """Some support images' scores from fits without them. Only those in `mask` are a fair test."""
+
+    rows: Array | slice
+    scores: Scores
+    labels: Labels
+    mask: Mask
+
+
 def fit(
     params: RidgeParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Linear:
+    return fit_and_hold_out(params, support, labels, mask)[0]
+
+
+def fit_and_hold_out(
+    params: RidgeParams, support: Blocks, labels: Labels, mask: Mask
+) -> tuple[Linear, HeldOut | None]:
     problem = Problem.of(labels, mask)
     variances = [problem.variance(block) for block in support]
     spreads = jnp.stack([own.sum() for own in variances])
@@ -93,14 +108,18 @@ def fit(
             return (jnp.hstack([block[rows] for block in support]) - means) * scales * real
 
         solution, left_out, fitted = solve(centred, len(scales), problem, penalty, rows)
-    sharpness = jnp.asarray(params.sharpness)
+    # At one shot, the right class's lead shrinks as there are more classes to share the fit.
+    sharpness, held_out = 13.5 * (jnp.minimum(mask.classes.sum(), 50) / 10) ** 0.4, None
     if several_shots:
         blending = _blending(params, fitted, labels, mask)
         solution, left_out = solution @ blending, left_out @ blending
-        sharpness = _calibrate(params, left_out, labels[rows], mask._replace(support=judged))
+        sharpness = _calibrate(
+            params, left_out, labels[rows], fair := mask._replace(support=judged)
+        )
+        held_out = HeldOut(rows, sharpness * left_out, labels[rows], fair)
     solution *= sharpness * scales[:, None]
     shares = weights * (spreads + 1e-12)
-    return Linear(solution, -means @ solution, shares / shares.sum())
+    return Linear(solution, -means @ solution, shares / shares.sum()), held_out
 
 
 @tensor_cores()

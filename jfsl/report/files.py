@@ -75,6 +75,7 @@ def _row(result: Result) -> dict[str, object]:
         "precision": result.precision,
         "left_out": result.left_out,
         "seen_classes": result.seen_classes,
+        "class_names": result.class_names,
     }
 
 

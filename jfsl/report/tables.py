@@ -67,6 +67,7 @@ class Names:
             result.variant,
             result.run,
         ]
+        remarks += ["with class names"] * result.class_names
         remarks += ["trained on these classes"] * result.seen_classes
         remarks.append(result.precision * (len(self._precisions) > 1))
         return " ".join([result.method, *(f"({remark})" for remark in remarks if remark)])

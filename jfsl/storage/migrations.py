@@ -15,14 +15,16 @@ def classifier_1_to_2(header: Header, arrays: Arrays) -> None:
     scale = {"scale": 10.0}
     settings = {"sur": scale, "ncc": scale, "ncc_single": dict.fromkeys(header["widths"], scale)}
     header.update(settings=settings.get(header["method"]), trusted=[], held_out=None)
+    header["with_text"] = []
     arrays["thresholds"] = np.full(len(header["classes"]), header.pop("threshold"))
     arrays["example_rows"] = np.zeros((0, 16), np.uint8)
 
 
 def results_1_to_2(header: Header, arrays: Arrays) -> None:
-    """Adds the precision and the leaks, and renames `draw`."""
+    """Adds the precision, the leaks and the mark of class names, and renames `draw`."""
     for result in header["results"]:
         result.update(precision="float32", left_out=0, seen_classes=False, variant="")
+        result["class_names"] = False
         result["sampling_key"] = result.pop("draw")
 
 

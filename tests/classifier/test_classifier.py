@@ -8,7 +8,7 @@ import numpy as np
 import own
 import pytest
 import safetensors.numpy
-from conftest import clusters, large_but, make_folder, picture
+from conftest import WITHOUT_NAMES, clusters, large_but, make_folder, picture
 from PIL import Image
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -66,7 +66,7 @@ def test_any_labels_and_unequal_shots_survive_saving(tmp_path, labels):
 
 
 @pytest.mark.parametrize(
-    "method", large_but(("ridge", "ncc", "own:nearest_mean"), [*LEARNERS, "own:nearest_mean"])
+    "method", large_but(("ridge", "ncc", "own:nearest_mean"), [*WITHOUT_NAMES, "own:nearest_mean"])
 )
 def test_every_method_classifies_and_reloads(tmp_path, method):
     features, labels = clusters(4, 10, widths=(24,) if "single" in method else (24, 40), signal=1.5)

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.utils.estimator_checks import check_estimator
 
 from jfsl import FewShotClassifier
-from jfsl.classifier import model, related, similarity
+from jfsl.classifier import fitting, related, similarity
 
 
 def test_one_classifier_serves_threads_and_is_copied(photos, tmp_path):
@@ -80,7 +80,7 @@ def test_copies_of_a_photo_are_held_out_together():
 
     images = [image for seed in range(20) for image in versions(seed)]
     labels = np.arange(120) // 30
-    found = model.fit_images(images, labels, "ncc", own.small, "whole")
+    found = fitting.fit_images(images, labels, fitting.Choices(None, own.small, "ncc"))
     assert found.groups.tolist() == np.arange(20).repeat(6).tolist()
     assert found.model.held_out.low < 0.25 < found.model.held_out.high
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import own
 import pytest
-from conftest import clusters, finish, large_but, start_python
+from conftest import WITHOUT_NAMES, clusters, finish, large_but, start_python
 from sklearn.neighbors import NearestCentroid
 
 import jfsl
@@ -35,7 +35,7 @@ def test_an_own_learner_matches_scikit_learn_episode_by_episode():
 @pytest.mark.parametrize(
     "method",
     large_but(
-        ("library_span", "sur", "ncc"), [name for name in LEARNERS if "ensemble" not in name]
+        ("library_span", "sur", "ncc"), [name for name in WITHOUT_NAMES if "ensemble" not in name]
     ),
 )
 def test_noise_scores_at_chance_and_signal_above_it(method):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from conftest import (
     TESTS,
+    WITHOUT_NAMES,
     accuracies,
     clusters,
     finish,
@@ -21,13 +22,12 @@ from conftest import (
 from jfsl import experiment, main
 from jfsl.config import load_config, parse
 from jfsl.data.sources import open_dataset
-from jfsl.learners.registry import LEARNERS
 from jfsl.models.extractors import LIBRARY
 
 
 @pytest.mark.large
 def test_every_method_is_reported_and_ensembles_share_their_fits(photos, sweep, computed):
-    methods = [*LEARNERS, "own:nearest_mean"]
+    methods = [*WITHOUT_NAMES, "own:nearest_mean"]
     rows = sweep(
         photos, methods=",".join(methods), extractors="own:small,own:other", episodes__count=2
     )

@@ -49,13 +49,14 @@ def exported(request, monkeypatch):
 )
 def test_learners_lower(name, exported):
     episodes = Setting(5, 2).sample(np.full(8, 20), 0, range(2))
-    blocks = (jnp.ones((160, 24)), jnp.ones((160, 40)))
+    blocks = (jnp.ones((160, 24)), jnp.ones((160, 24)))
     for learner in filter(None, [LEARNERS[name].learner, LEARNERS[name].learner.on_products]):
-        runner = Runner(learner, {"a": 24, "b": 40}, 5, episodes)
-        gather = jax.vmap(functools.partial(from_blocks, learner, blocks))
-        text = exported(
-            runner.solve_chunk, None, gather(episodes.support, episodes.queries), episodes
+        runner = Runner(learner, {"a": 24, "b": 24}, 5, episodes, with_text=frozenset("a"))
+        inputs = jax.vmap(functools.partial(from_blocks, learner, blocks))(
+            episodes.support, episodes.queries
         )
+        texts = (jnp.ones((2, 5, 24)), None) if learner.reads_names else ()
+        text = exported(runner.solve_chunk, None, inputs, episodes, texts)
         assert (exported.narrow in text) == (name in ("library", "single"))
 
 

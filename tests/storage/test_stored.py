@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import jfsl
 from jfsl import FewShotClassifier, cli, main
-from jfsl.classifier import model, saved
+from jfsl.classifier import fitting, saved
 from jfsl.learners import sur
 from jfsl.storage import cache
 from jfsl.storage.files import atomic_write, remove_abandoned, write_bytes
@@ -86,7 +86,7 @@ def damage(file, share=0.7, count=40):
 @pytest.fixture(scope="module")
 def classifier_bytes(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "model"
-    saved.save(model.fit_features(*clusters(3, 3), "ncc").model, path)
+    saved.save(fitting.fit_features(*clusters(3, 3), fitting.Choices(method="ncc")).model, path)
     return path, path.read_bytes()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import pickle
 import tarfile
 import zlib
@@ -83,6 +84,8 @@ def open_named(source: str, data_dir: Path) -> Dataset:
     if not split and size != (entry.classes, entry.images):
         remarks.append(f"a whole copy has {entry.classes:,} classes and {entry.images:,} images")
     protocol = {"whole": entry.whole, "most_per_class": entry.most_per_class}
+    names = json.loads(Path(__file__).with_name("names.json").read_bytes()).get(name, ())
+    dataset = dataclasses.replace(dataset, names={f"{n:03}": own for n, own in enumerate(names, 1)})
     return dataclasses.replace(dataset, name=source, layout="; ".join(remarks), **protocol)  # type: ignore[arg-type]
 
 
