@@ -37,7 +37,7 @@ CANDIDATES = {
     "fast": PRESETS["fast"],
     EARLIER: Preset(("dinov2_small", "resnet18"), "ridge"),
     "default": PRESETS["default"],
-    "siglip2_base alone, with names": Preset(("siglip2_base",), "ridge_text"),
+    "siglip2_base alone": Preset(("siglip2_base",), "ridge_text"),
     NO_NAMES: PRESETS["best"]._replace(method="ridge"),
     "best": PRESETS["best"],
 }
@@ -107,11 +107,9 @@ def plot(results, file):
         for title, candidate in CANDIDATES.items():
             place = milliseconds(candidate.extractors), results[title, shots][:, 0].mean()
             axes.plot(*place, "o", color="C0" if title in PRESETS else "0.6")
-            side = "right" if "siglip2_base" in candidate.extractors else "left"
-            shift = 6 if side == "left" else -6, 0
-            axes.annotate(title, place, shift, textcoords="offset points", ha=side, va="center")
+            axes.annotate(title, place, (6, 0), textcoords="offset points", va="center", size=8)
         axes.set(title=f"{shots}-shot", xlabel="milliseconds a photo", ylabel="accuracy in percent")
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, 1.45 * milliseconds(PRESETS["best"].extractors))
     figure.savefig(file, dpi=90)
 
 

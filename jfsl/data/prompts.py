@@ -42,10 +42,13 @@ def texts_of(classes: Sequence[str], prompts: Prompts, names: Mapping[str, str])
         if "{}" in prompt:
             templates.append(prompt)
         elif prompt.lower().endswith(sheets.SUFFIXES):
-            for line, row in sheets.read_sheet(as_path(prompt), _COLUMNS, {}):
+            if not (rows := list(sheets.read_sheet(as_path(prompt), _COLUMNS, {}))):
+                raise InputError(f"{prompt} describes no class.")
+            for line, row in rows:
                 if not (row["label"] and row["description"]):
                     raise InputError(f"{prompt}, line {line}, needs a label and a description.")
-                described.setdefault(readable(row["label"]), []).append(row["description"])
+                text = " ".join(row["description"].split())
+                described.setdefault(readable(row["label"]), []).append(text)
         else:
             raise InputError(
                 f"The prompt '{prompt}' must hold {{}} for the class's name, or be a CSV file with "

@@ -28,7 +28,7 @@ class TipParams(NamedTuple):
 
 
 class GdaParams(NamedTuple):
-    alpha: float = 1.0
+    alpha: float = 1e-3  # The paper has no default. This one did best on other classes.
 
 
 class Linear(NamedTuple):

@@ -222,7 +222,10 @@ def parse(given: object, weights_folder: Path | None = None) -> tuple[ExtractorS
             spec = ExtractorSpec(source.name if isinstance(source, Extractor) else name, *fields)
         elif (name := source.partition("=")[0]).startswith((hub.PREFIX, timm_models.PREFIX)):
             kind = FromHub if name.startswith(hub.PREFIX) else FromTimm
-            spec = kind(name, *fields, source.partition("=")[2])
+            folder = as_path(name.removeprefix(hub.PREFIX))
+            # What remembers this extractor may be used from another working folder.
+            own = str(folder.absolute()) if kind is FromHub and folder.is_dir() else ""
+            spec = kind(name, *fields, source.partition("=")[2] or own)
         elif name in PRETRAINED:
             location = source.partition("=")[2]
             file = weights_folder and not location and weights.search(weights_folder, name)

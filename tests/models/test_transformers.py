@@ -159,11 +159,13 @@ def test_layers_are_pooled_as_in_pytorch_at_any_size_in_one_pass(transformers, t
 
 
 def test_a_classifier_finds_its_model_again_and_bad_models_are_named(
-    transformers, photos, tmp_path
+    transformers, photos, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
     saved(transformers, "vit", folder := tmp_path / "vit")
-    fitted = jfsl.FewShotClassifier(f"hf:{folder}@1@2x2", "ncc").fit(photos)
+    fitted = jfsl.FewShotClassifier("hf:vit@1@2x2", "ncc").fit(photos)
     fitted.save(tmp_path / "model")
+    monkeypatch.chdir(photos)
     opened = jfsl.FewShotClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(opened.predict_proba(IMAGES), fitted.predict_proba(IMAGES))
     (folder / "config.json").write_text(json.dumps({"model_type": "swin", "auto_map": "x.y"}))
