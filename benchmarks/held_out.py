@@ -122,7 +122,7 @@ def parse():
         parser.add_argument(name, type=Path)
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--classes", type=int, default=CLASSES)
-    parser.add_argument("--skip", type=int, default=4 * CLASSES)
+    parser.add_argument("--skip", type=int, default=5 * CLASSES)
     parser.add_argument("--extractors", default=presets.PRESETS["default"].extractors)
     return parser.parse_args()
 

@@ -66,7 +66,8 @@ class Review(NamedTuple):
             return float(np.clip(1 / ways + skill * (1 - 1 / ways), 0, 1))
 
         best = raised(accuracy)
-        low, high = float(np.clip(centre - half, 0, best)), max(raised(centre + half), best)
+        # The gain is itself a guess, so the interval runs from none of it to twice as much.
+        low, high = float(np.clip(centre - half, 0, best)), max(raised(raised(centre + half)), best)
         # Rounding errors would leave a perfect score just outside its own interval.
         return HeldOut(*(round(value, 9) for value in (best, low, high)))
 
