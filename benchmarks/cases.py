@@ -9,7 +9,7 @@ LIBRARY = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
     *(f"densenet{depth}" for depth in (121, 161, 169, 201)),
 )
-OTHER_ARCHITECTURES = ("bit_r50x1", "dinov2_small")
+OTHER_ARCHITECTURES = ("bit_r50x1", "dinov2_small", "siglip2_base")
 BASELINES = (
     *("protonet", "baseline", "baseline_pp", "matchingnet"),
     *("relationnet", "maml", "meta_transfer", "feat"),

@@ -19,6 +19,10 @@ def build(name):
 
         sizes = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
         return transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
+    if name == "siglip2_base":
+        import transformers
+
+        return transformers.SiglipVisionModel(transformers.SiglipVisionConfig())
     if name == "bit_r50x1":
         import timm
 
@@ -30,7 +34,7 @@ def write_random_weights(folder, names):
     Path(folder).mkdir(exist_ok=True)
     for name in (name for name in names if not any(Path(folder).glob(f"{name}*"))):
         model = build(name)
-        if name == "dinov2_small":
+        if hasattr(model, "save_pretrained"):
             model.save_pretrained(Path(folder, name))
             continue
         with torch.no_grad():  # Statistics of real activations keep deep networks from overflowing.
