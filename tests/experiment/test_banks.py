@@ -2,6 +2,7 @@
 
 import colorsys
 import dataclasses
+import gc
 import json
 
 import jax
@@ -21,6 +22,7 @@ from jfsl.models import runs
 from jfsl.models.architectures import trainable
 from jfsl.models.architectures.domain_resnet import DomainResNet
 from jfsl.report import dvornik
+from jfsl.runtime import host
 from jfsl.training import augmentation
 from jfsl.training.batches import Batches
 
@@ -41,6 +43,9 @@ def domains(tmp_path_factory):
 
 @pytest.fixture
 def launch(tmp_path, capsys, monkeypatch):
+    jax.clear_caches()  # Earlier tests' programs would add gigabytes to the largest one's peak.
+    gc.collect()
+    host.keep_freed_memory()
     for film in (False, True):
         monkeypatch.setitem(
             trainable.BACKBONES,
