@@ -109,12 +109,14 @@ def fit_and_hold_out(
 
         solution, left_out, fitted = solve(centred, len(scales), problem, penalty, rows)
     # At one shot, the right class's lead shrinks as there are more classes to share the fit.
-    sharpness, held_out = 13.5 * (jnp.minimum(mask.classes.sum(), 50) / 10) ** 0.4, None
+    ways, held_out = mask.classes.sum(), None
+    at_one_shot = 13.5 * (jnp.minimum(ways, 50) / 10) ** 0.4
+    sharpness = jnp.where(mask.support.sum() > ways, params.sharpness, at_one_shot)
     if several_shots:
         blending = _blending(params, fitted, labels, mask)
         solution, left_out = solution @ blending, left_out @ blending
         sharpness = _calibrate(
-            params, left_out, labels[rows], fair := mask._replace(support=judged)
+            params, sharpness, left_out, labels[rows], fair := mask._replace(support=judged)
         )
         held_out = HeldOut(rows, sharpness * left_out, labels[rows], fair)
     solution *= sharpness * scales[:, None]
@@ -205,16 +207,18 @@ def _fair_to_leave_out(kernel: Array, problem: Problem, labels: Labels, mask: Ma
     return mask.support & classmates.any(1) & ~(classmates & close).any(1)
 
 
-def _calibrate(params: RidgeParams, left_out: Array, labels: Labels, mask: Mask) -> Array:
+def _calibrate(
+    params: RidgeParams, prior: Array, left_out: Array, labels: Labels, mask: Mask
+) -> Array:
     """The posterior mean of the log sharpness, on a grid."""
     shifts = jnp.linspace(-3, 2, 21)
 
     def loss(shift: Array) -> Array:
         return _negative_log_posterior(
-            params, params.sharpness * jnp.exp(shift) * left_out, labels, mask, shift
+            params, prior * jnp.exp(shift) * left_out, labels, mask, shift
         )
 
-    return params.sharpness * jnp.exp(jax.nn.softmax(-jax.vmap(loss)(shifts)) @ shifts)
+    return prior * jnp.exp(jax.nn.softmax(-jax.vmap(loss)(shifts)) @ shifts)
 
 
 def _negative_log_posterior(

@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 import jfsl
 from jfsl import FewShotClassifier, cli, main
 from jfsl.classifier import fitting, saved
+from jfsl.evaluation import cells
 from jfsl.learners import sur
 from jfsl.storage import cache
 from jfsl.storage.files import atomic_write, remove_abandoned, write_bytes
@@ -115,7 +116,9 @@ def test_a_damaged_run_or_checkpoint_is_refused_by_name(tmp_path, capsys):
 @pytest.mark.parametrize("share", [0.01, 0.7])
 @pytest.mark.parametrize("kind", ["*.rows.npy", "*.keys.npy", "*.json", "*.sqlite"])
 def test_a_damaged_cache_or_record_is_computed_again(photos, sweep, embedded, kind, share):
+    cells._runners.cache_clear()  # Each run must read the cache, as a new process would.
     expected, workdir = accuracies(sweep(photos)), sweep.workdir
+    cells._runners.cache_clear()
     files = [*cache_dir().rglob(kind), *(workdir / "records").rglob(kind)]
     for file in files:
         damage(file, share)
