@@ -1,5 +1,6 @@
 """Opens datasets and lists images, from what a user typed or passed."""
 
+import collections
 import dataclasses
 import difflib
 import os
@@ -15,6 +16,7 @@ from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.data.benchmarks.splits import SPLITS
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Crop, Edited, ImageSource, Member
+from jfsl.data.prompts import readable
 from jfsl.data.readers import sheets, stored, tfds
 from jfsl.data.readers.folders import chosen_files, read_folder
 from jfsl.data.readers.labels import read_labels
@@ -67,7 +69,22 @@ def _own_dataset(reference: str) -> Dataset:
 
 
 def open_path(path: Path, known: Collection[str] = ()) -> Dataset:
-    """Opens class folders, a pattern, a table of labels or stored features."""
+    """Opens class folders, a pattern, a table of labels or stored features.
+
+    A class that reads as just one of those `known`, as `sweet_pea` does, takes that spelling.
+    """
+    dataset, spellings = _open_path(path, known), collections.defaultdict(list)
+    for name in known:
+        spellings[readable(name)].append(name)
+    matches = {name: spellings.get(readable(name), ()) for name in dataset.classes}
+    names = [own[0] if len(own) == 1 else name for name, own in matches.items()]
+    if not known or len(set(names)) < len(names):
+        return dataset
+    classes = dict(zip(names, dataset.classes.values(), strict=True))
+    return dataclasses.replace(dataset, classes=classes)
+
+
+def _open_path(path: Path, known: Collection[str]) -> Dataset:
     if not path.is_file():
         root = stored.authors_root(path) if path.is_dir() else None
         return stored.read_authors_layout(root) if root else read_folder(path, known=known)

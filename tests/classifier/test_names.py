@@ -136,6 +136,8 @@ def test_names_alone_make_a_classifier_that_needs_no_text_tower(
     rows = read_csv(tmp_path / "labels.csv")
     assert sum(f"/{row['label'].lower()}/" in row["path"] for row in rows) >= 7
     assert {row["unfamiliar"] for row in rows} == {"False"}
+    assert cli.main(["evaluate", model, photos]) == 0  # The folder `cat` is the class `Cat`.
+    assert " of 8)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("known", large_but((2,), (1, 2, 4)))

@@ -123,15 +123,11 @@ def test_real_weights_match_transformers(transformers, real_images, name):
     (ours,) = jfsl.extract(images, spec.name).values()
     folder = spec._files.get("config.json").parent
     model = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
-    processor = transformers.AutoImageProcessor.from_pretrained(
-        folder if "vit" not in name else name
-    )
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
     assert_alike(ours, their_features(model, processor, images))
     if spec.text_tower:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name) if "2" in name[:15] else None
-        tokenizer = tokenizer or transformers.PreTrainedTokenizerFast(
-            tokenizer_file=str(spec.tokenizer()), pad_token="</s>"
-        )
+        pad, file = spec._files.read("tokenizer_config.json")["pad_token"], str(spec.tokenizer())
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=file, pad_token=pad)
         options = {"padding": "max_length", "max_length": 64, "truncation": True}
         ids = tokenizer([text.lower() for text in TEXTS], return_tensors="pt", **options).input_ids
         assert_alike(spec.load_text()(TEXTS), model.get_text_features(ids).pooler_output.numpy())
