@@ -53,7 +53,7 @@ def networks(extractors):
 
 def stored(flags, name):
     if not (file := flags.features / f"{name}.npz").exists():
-        dataset = six_datasets.open_cut(flags.data, name)
+        dataset = six_datasets.open_cut(flags.data, name, flags.classes)
         blocks = list(dict.fromkeys(b for each in CANDIDATES.values() for b in each.extractors))
         features_of(networks(blocks), dataset.examples).save(file, dataset.labels)
     return load_features(file)
@@ -117,10 +117,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--features", type=Path, required=True)
+    parser.add_argument("--datasets", default=",".join(six_datasets.NAMES))
+    parser.add_argument("--classes", type=int, default=20)
     parser.add_argument("--plot", type=Path, help="also times the presets")
     flags, results = parser.parse_args(), {}
     jfsl.tune_process()
-    data = {name: stored(flags, name) for name in six_datasets.NAMES}
+    data = {name: stored(flags, name) for name in flags.datasets.split(",")}
 
     def table(heading, rows, digits=1):
         cells = ((title, *(f"{x:.{digits}f}" for x in (*own, own.mean()))) for title, own in rows)

@@ -8,15 +8,17 @@ from conftest import TESTS, make_folder, picture, pretrained
 
 pytestmark = pytest.mark.large
 SMALL = "--extractors=resnet18"
+DIGITS = "--datasets=digits", "--classes=2"
 COMMANDS = {
     "accuracy": ("{features}", "--workdir={tmp}", "--episodes=1", "--parts=ridge"),
-    "classifier": ("{features}", "--plot={tmp}/plot.png", "--classes=20"),
+    "class_names": ("{tmp}", "--workdir={tmp}", *DIGITS),
     "fc100": ("{photos}", "--episodes=1"),
     "first_gpu": ("--output={tmp}", "Span head, 40-way 1-shot"),
     "held_out": (*["{photos}"] * 3, "{tiles}", "--draws=1", "--classes=8", "--skip=0", SMALL),
     "limits": ("tall_fit",),
     "pipeline": ("{photos}", "--repeats=1"),
     "precision": ("extractors", "{photos}", "resnet18"),
+    "presets": ("{tmp}", "--features={tmp}", *DIGITS),
 }
 
 
@@ -45,6 +47,8 @@ def inputs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_benchmark_prints_its_figures(name, inputs, tmp_path):
+    if DIGITS[0] in COMMANDS[name]:
+        pretrained("siglip2_base")
     output = benchmark(name, *(part.format(tmp=tmp_path, **inputs) for part in COMMANDS[name]))
     assert sum(character.isdigit() for character in output) > 8 and "nan" not in output
 
