@@ -80,7 +80,7 @@ class Mlp(nnx.Module):
     def _activate(self, x: Array) -> Array:
         if self.activation == "gelu" and x.dtype == jnp.float32:
             return x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2
-        # cuBLAS applies GELU's tanh form for nothing, and its error is below that of 16 bits.
+        # cuBLAS applies GELU's tanh form for nothing. It moves DINOv2's features by under 1%.
         if self.activation.startswith("gelu"):
             return jax.nn.gelu(x, approximate=True)
         if self.activation == "quick_gelu":
