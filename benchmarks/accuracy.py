@@ -2,7 +2,8 @@
 
     python benchmarks/accuracy.py features/*.npz --workdir runs/accuracy
 
-The exact head takes half an hour on two cores. The workdir keeps its episodes for the next run.
+A dataset with fewer classes than a setting's ways gives all of them. The part `span` fits the exact
+head, which takes an hour on two cores. The workdir keeps the episodes for the next run.
 """
 
 import argparse
@@ -32,7 +33,7 @@ CANDIDATES = {
     "evenness": (0, 0.5),
     "blend": (0, 0.5),
     "penalty": (0.1, 0.03, 0.3),
-    "dominance": (1, 2, 4, 8),
+    "trust": ((1, 0), (2, 0), (4, 0), (1.5, 1), (3, 1), (6, 1)),  # Dominance and caution.
 }
 
 
@@ -41,6 +42,9 @@ class Bench:
         self.data = {file.stem: load_features(file) for file in files}
         self.workdir, self.episodes = workdir, episodes
 
+    def count(self, setting):
+        return self.episodes * (10 if setting[0] == 5 else 1)
+
     @functools.cache  # noqa: B019 (there is one bench, for the whole run)
     def run(self, name, method, setting, blocks="ilsvrc", episodes=None):
         """Each episode's accuracy. For a method with a result per block, their mean."""
@@ -48,9 +52,9 @@ class Bench:
         labels = features.pop("labels")
         chosen = {"ilsvrc": features.keys() - {STRONG}, "all": features}.get(blocks, [blocks])
         features = {block: values for block, values in features.items() if block in chosen}
-        count = episodes or self.episodes
+        count, ways = episodes or self.count(setting), min(setting[0], len(set(labels)))
         found = jfsl.evaluate(
-            features, labels, method, *setting, episodes=count, workdir=self.workdir
+            features, labels, method, ways, setting[1], episodes=count, workdir=self.workdir
         )
         results = found.values() if isinstance(found, dict) else [found]
         return np.mean([result.accuracies for result in results], axis=0)
@@ -60,20 +64,23 @@ def interval(differences):
     return f"{np.mean(differences):+.2f} ± {half_interval(np.ravel(differences)):.2f}"
 
 
-def compare(bench, title, ours, exact="library"):
-    """`ours(dataset, setting)` minus an exact head on the ILSVRC blocks."""
+def compare(bench, title, ours, exact="library_span", episodes=None):
+    """`ours(dataset, setting)` minus one of the paper's heads on the ILSVRC blocks."""
     rows = []
     for setting in SETTINGS:
-        gains = [ours(name, setting) - bench.run(name, exact, setting) for name in bench.data]
+        gains = [
+            ours(name, setting) - bench.run(name, exact, setting, episodes=episodes)
+            for name in bench.data
+        ]
         rows.append(["{}-way {}-shot".format(*setting), *map(interval, gains), interval(gains)])
-    print(f"{title} minus {exact}, {bench.episodes} episodes per dataset")
+    print(f"{title} minus {exact}")
     print_table(["setting", *bench.data, "pooled"], rows)
 
 
 @functools.cache
-def ridge_with(transform, **priors):
+def ridge_with(transform, trust, **priors):
     def params(task):
-        return ridge.params_for(task)._replace(**priors)
+        return ridge.params_for(task)._replace(dominance=trust[0], caution=trust[1], **priors)
 
     return dataclasses.replace(ridge.LEARNER, transform=TRANSFORMS[transform], params=params)
 
@@ -88,7 +95,7 @@ def choose_without(bench, reported):
 
     best = {name: values[0] for name, values in CANDIDATES.items()}
     for name, values in CANDIDATES.items():
-        blocks = "all" if name == "dominance" else "ilsvrc"
+        blocks = "all" if name == "trust" else "ilsvrc"
         best = max((best | {name: value} for value in values), key=lambda c: score(c, blocks))
     return best
 
@@ -113,10 +120,11 @@ def main():
     parser.add_argument("--episodes", type=int, default=34)
     parser.add_argument("--parts", default="span,ridge,held-out,blocks")
     flags = parser.parse_args()
+    jfsl.tune_process()
     bench, parts = Bench(flags.files, flags.workdir, flags.episodes), flags.parts.split(",")
     for exact in ("library", "single") if "span" in parts else ():
-        span = f"{exact}_span"
-        compare(bench, span, lambda name, s, span=span: bench.run(name, span, s), exact)
+        span = functools.partial(bench.run, method=f"{exact}_span", episodes=bench.episodes)
+        compare(bench, f"{exact}_span", lambda n, s, f=span: f(n, setting=s), exact, bench.episodes)
     choices = {}
     if "ridge" in parts:
         choices["shipped priors"] = dict.fromkeys(bench.data, "ridge")

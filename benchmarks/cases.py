@@ -14,6 +14,22 @@ BASELINES = (
     *("protonet", "baseline", "baseline_pp", "matchingnet"),
     *("relationnet", "maml", "meta_transfer", "feat"),
 )
+EASYFSL = {
+    "nearest_mean": "PrototypicalNetworks",
+    "finetune": "Finetune",
+    "simpleshot": "SimpleShot",
+    "bdcspn": "BDCSPN",
+    "laplacianshot": "LaplacianShot",
+    "ptmap": "PTMAP",
+    "tim": "TIM",
+    "transductive_finetune": "TransductiveFinetuning",
+}
+# With the episodes that are timed at five ways.
+COMPARISONS = {
+    **dict.fromkeys(("nearest_mean", "simpleshot", "bdcspn", "laplacianshot", "oslo"), 6000),
+    **dict.fromkeys(("finetune", "ptmap", "transductive_finetune", "logistic"), 1000),
+    **{"ridge_transductive": 600, "tim": 128, "alpha_tim": 64, "url": 16},
+}
 
 
 class Case(NamedTuple):
@@ -65,11 +81,25 @@ def learners(scratch, gpu, short):
         yield episodes_case(method, bank, 4096, ways, shots, count, method)
     large_classes = features_file(scratch / "large_classes.npz", [512] * 8, 60, 120)
     yield episodes_case("sur", large_classes, 4096, 0, 0, 600, "sur")
-    if not gpu:
-        one = features_file(scratch / "one.npz", [512])
-        for method, ways in itertools.product(("nearest_mean", "finetune"), (5, 20)):
-            count = 6000 if method == "nearest_mean" else 300
-            yield episodes_case(method, one, 512, ways, 5, count, "easyfsl")
+
+
+def comparisons(scratch, gpu, short):
+    """Against easyfsl in its form, on unit features, and against batched PyTorch in the paper's."""
+    one, sizes = features_file(scratch / "one.npz", [512], unit=True), (5,) if short else (5, 20)
+    for (method, count), ways in itertools.product(COMPARISONS.items(), sizes):
+        sized = (method, one, 512, ways, 5, max(count * (10 if gpu else 1) * 25 // ways**2, 16))
+        if method in EASYFSL and not gpu:
+            case = episodes_case(*sized, "easyfsl")
+            form = (
+                {}
+                if method in ("nearest_mean", "finetune")
+                else {"settings": f"{method}.form=easyfsl"}
+            )
+            yield case._replace(fields=case.fields | form)
+        if method not in ("nearest_mean", "finetune", "logistic", "ridge_transductive"):
+            yield episodes_case(*sized, method)
+        elif method not in EASYFSL:
+            yield episodes_case(*sized, "")
 
 
 def extraction(scratch, gpu, short):
@@ -128,4 +158,6 @@ def commands(scratch, gpu, short):
     yield Case("the report", "report", 1, {"workdir": workdir})
 
 
-PARTS = {part.__name__: part for part in (heads, learners, extraction, training, commands)}
+PARTS = {
+    part.__name__: part for part in (heads, learners, comparisons, extraction, training, commands)
+}

@@ -5,7 +5,6 @@
 six_datasets.py says what DATA holds. Ten views of each image take about 3 s on two cores.
 """
 
-import argparse
 import functools
 import itertools
 from pathlib import Path
@@ -23,11 +22,8 @@ METHODS, SHOTS = ("zero_shot", "tip_adapter", "gda", "ridge", "ridge_text"), (1,
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = six_datasets.parser(__doc__)
     parser.add_argument("--workdir", type=Path, required=True)
-    parser.add_argument("--datasets", default=",".join(six_datasets.NAMES))
-    parser.add_argument("--classes", type=int, default=20)
     flags, accuracy = parser.parse_args(), {}
     jfsl.tune_process()
     names = flags.datasets.split(",")

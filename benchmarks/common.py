@@ -41,7 +41,7 @@ def sweep(dataset, workdir, config="library_40way", **fields):
     return python("-m", "jfsl.main", *flags)
 
 
-def features_file(path, widths, classes=100, per_class=30):
+def features_file(path, widths, classes=100, per_class=30, unit=False):
     """Rectified Gaussian clusters, written a block at a time."""
     rng, labels = np.random.default_rng(0), np.repeat(np.arange(classes), per_class)
     with zipfile.ZipFile(path, "w") as archive:
@@ -54,7 +54,8 @@ def features_file(path, widths, classes=100, per_class=30):
                 for _ in range(classes):
                     noise = rng.standard_normal((per_class, width), np.float32)
                     centre = 0.25 * rng.standard_normal(width, np.float32)
-                    member.write(np.maximum(centre + noise, 0).tobytes())
+                    rows = np.maximum(centre + noise, 0)
+                    member.write((rows / np.linalg.norm(rows, axis=1)[:, None] ** unit).tobytes())
     return path
 
 

@@ -18,10 +18,12 @@ from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
 from jfsl.evaluation.runner import Runner
 from jfsl.evaluation.table import FeatureTable
 from jfsl.features.program import preferred_batch
+from jfsl.learners.adaptation import with_backbone
+from jfsl.learners.base import Extras, Task
 from jfsl.learners.registry import LEARNERS, TRAINABLE, TRAINED
 from jfsl.learners.trained.base import frozen
 from jfsl.models import runs
-from jfsl.models.extractors import HALF, LIBRARY, PRETRAINED, Extractor
+from jfsl.models.extractors import HALF, LIBRARY, PRETRAINED, Extractor, adopt
 from jfsl.models.porting.checkpoint import Checkpoint
 from jfsl.runtime import devices, programs
 from jfsl.training.plan import Domain, Training
@@ -55,9 +57,16 @@ def everything(all_extractors):
     for name, method in LEARNERS.items():
         if method.ensemble:  # These share the program of `single`.
             continue
+        if method.learner.input == "pixels":
+            network = "resnet18" if name == "tsa" else "dinov2_small"
+            build = functools.partial(_adapting, method.learner, network)
+            yield Work(name, f"{network}, 5-way 5-shot", "episode", build, 0.5)
+            continue
         widths = _BANK_WIDTHS if name == "sur" else LIBRARY_WIDTHS
         names = [*LIBRARY, *"abc"] if widths is LIBRARY_WIDTHS else "abcdefgh"
         blocks = dict(zip(names, widths, strict=False))
+        if method.learner.transductive or name == "url":  # These were made for one extractor.
+            blocks = {"resnet18": 512}
         if method.learner.views is not None:
             blocks = {f"view{number}": 768 for number in range(1 + method.learner.views)}
         # The others solve Gram matrices, which need float32.
@@ -89,7 +98,9 @@ def _learner(learner, widths, setting, compile, dtype=np.float32):
         learner = learner.on_products
     loader, episodes = Loader(learner, table, cost, None), functools.partial(_episodes, setting)
     with_text, budget = frozenset(list(widths)[: learner.reads_names]), devices.memory_budget()
-    runner = Runner(learner, widths, setting.ways, episodes(1), with_text=with_text)
+    runner = Runner(
+        learner, table._replace(texts=dict.fromkeys(with_text)), setting.ways, episodes(1)
+    )
     size, workers = runner.layout(loader, EPISODES, budget)
     if grams_pay(learner, table, cost):
         held = [(ROWS, ROWS)] * (1 if learner.input == "products" else len(widths))
@@ -111,7 +122,7 @@ def _learner(learner, widths, setting, compile, dtype=np.float32):
             for n, w in widths.items()
         )
         texts = texts if learner.reads_names else ()
-        solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk, texts)
+        solve = compile(runner.solve_chunk, runner.weights, gather.out_info, chunk, Extras(texts))
         try:
             if size > 1:
                 programs.check_fits(solve, budget // workers)
@@ -130,6 +141,12 @@ class _Zeros(Checkpoint):
 
     def close(self):
         return "zeros"
+
+
+def _adapting(learner, name, compile):
+    extractor = adopt(name, PRETRAINED[name].load(name, _Zeros({}, ""), frozen=False))
+    bound, widths = with_backbone(learner, extractor, Task(5, (name,))), {name: 3 * 224**2}
+    return _learner(bound, widths, Setting(5, 5), compile, np.uint8)
 
 
 def _pretrained(name, compile):

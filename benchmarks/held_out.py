@@ -50,7 +50,7 @@ class Pool(NamedTuple):
     def fit(self, rows, enough=np.inf):
         features = {name: block[rows] for name, block in self.features.items()}
         given = features, self.labels[rows], fitting.Choices(enough=enough)
-        return fitting.fit_features(*given, thumbnails=self.thumbnails[rows]).model
+        return fitting.fit_features(*given, thumbnails=self.thumbnails[rows])
 
     def blocks(self, rows):
         return tuple(np.asarray(block[rows]) for block in self.features.values())

@@ -43,6 +43,8 @@ def call(case, workdir):
         blocks = dict(np.load(fields["datasets"]))
         names = ("ways", "shots", "sampler")
         options = {n: fields[f"episodes.{n}"] for n in names if f"episodes.{n}" in fields}
+        if "settings" in fields:
+            options["settings"] = {"form": fields["settings"].partition("=")[2]}
         labels, method = blocks.pop("labels"), fields["methods"]
         return lambda: _summary(
             jfsl.evaluate(blocks, labels, method, episodes=case.count, **options)

@@ -5,7 +5,6 @@
 six_datasets.py says what DATA holds. The features are stored in FOLDER, for the next run.
 """
 
-import argparse
 import functools
 import tempfile
 import time
@@ -63,7 +62,7 @@ def stored(flags, name):
 def solver_for(title, widths, ways, trusted, with_text):
     solver = Solver(find_method(CANDIDATES[title].method), dict(widths), ways, trusted, with_text)
     if title == EARLIER:
-        solver.params = ridge.RidgeParams(solver.params.strong, dominance=4.0)
+        solver.params = ridge.RidgeParams(solver.params.strong, dominance=4.0, caution=0.0)
     return solver
 
 
@@ -114,11 +113,8 @@ def plot(results, file):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = six_datasets.parser(__doc__)
     parser.add_argument("--features", type=Path, required=True)
-    parser.add_argument("--datasets", default=",".join(six_datasets.NAMES))
-    parser.add_argument("--classes", type=int, default=20)
     parser.add_argument("--plot", type=Path, help="also times the presets")
     flags, results = parser.parse_args(), {}
     jfsl.tune_process()

@@ -4,7 +4,9 @@
 as published, and fashion-mnist in MNIST's format. scikit-learn brings the digits.
 """
 
+import argparse
 import dataclasses
+from pathlib import Path
 
 import sklearn.datasets
 
@@ -25,6 +27,14 @@ _CLOTHES = [
     "bag",
     "ankle boot",
 ]
+
+
+def parser(description, classes=20):
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("data", type=Path)
+    made.add_argument("--datasets", default=",".join(NAMES))
+    made.add_argument("--classes", type=int, default=classes)
+    return made
 
 
 def open_cut(data, name, classes=20, per_class=20):

@@ -29,4 +29,7 @@ def get_config(variant: str = "networks") -> ConfigDict:
     config.episodes.sampler, config.bank.compare = "meta_dataset", VARIANTS[variant]
     config.train.update(backbone="sur_resnet10_small", size=32, resize=0, test_share=0.2)
     config.train.update(lr=0.03, steps=3000, check_every=1500, batch_size=64)
+    # The best of 3000, 300, 100, 30 and 10 on validation classes. At the published 3000, SUR all
+    # but picks one of such small networks.
+    config.settings = ("sur.lr_times_ways=100",)
     return config

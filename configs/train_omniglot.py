@@ -20,7 +20,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "protonet": {"steps": 9000},
     "matchingnet": {"steps": 2000},
     "relationnet": {"steps": 2000},
-    "maml": {"steps": 10_000},
+    # With the inner rate of 0.01 that Chen et al. use, five steps hardly fit these small images.
+    "maml": {"steps": 10_000, "inner_lr": 0.1},
     "meta_transfer": {"steps": 1000, **_PRETRAINED},
     "feat": {"steps": 1000, "lr": 2e-3, "backbone_lr_share": 0.1, **_PRETRAINED},
 }

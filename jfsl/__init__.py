@@ -8,6 +8,7 @@ from jfsl.errors import InputError
 if TYPE_CHECKING:
     from jfsl.api import evaluate, extract
     from jfsl.classifier.estimator import FewShotClassifier
+    from jfsl.classifier.suggestions import suggest
     from jfsl.cli.process import tune_process
     from jfsl.data.images import View
     from jfsl.evaluation.results import Result
@@ -23,6 +24,7 @@ __all__ = [
     "View",
     "evaluate",
     "extract",
+    "suggest",
     "tune_process",
 ]
 
@@ -35,6 +37,7 @@ _MODULES = {
     "View": "data.images",
     "evaluate": "api",
     "extract": "api",
+    "suggest": "classifier.suggestions",
     "tune_process": "cli.process",
 }
 

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from jfsl.data.features import Features
 from jfsl.data.prompts import Prompts
 from jfsl.data.readers.stored import from_arrays
+from jfsl.data.samplers import check_sampling, choose_settings
 from jfsl.data.sources import image_sources
 from jfsl.errors import InputError
 from jfsl.evaluation.cells import cells_of, compute, results_of
 from jfsl.evaluation.results import told_apart
-from jfsl.evaluation.sweep import Sweep, check_sampling, choose_settings
+from jfsl.evaluation.sweep import Sweep
 from jfsl.evaluation.table import stored_table
 from jfsl.features.extraction import features_of
 from jfsl.features.network import Network, networks_of
@@ -66,6 +67,10 @@ def evaluate(
     episodes: int = 600,
     seed: int = 0,
     sampler: str = "fixed",
+    imbalance: float = 0,
+    unknown: int = 0,
+    splits: ArrayLike | None = None,
+    settings: Mapping[str, Any] | None = None,
     prompts: Prompts = None,
     workdir: str | Path | None = None,
 ) -> Any:
@@ -74,8 +79,14 @@ def evaluate(
     Args:
         features: One array per extractor, as `extract` returns them, or a single array.
         labels: Each row's class.
-        method: A name, `package.module:name` or a `Learner`.
-        sampler: "meta_dataset" draws ways, shots and queries anew for each episode.
+        method: A name, `package.module:name`, a `Learner` or a classifier of scikit-learn.
+        sampler: "meta_dataset" draws ways, shots and queries anew for each episode. "split" takes
+            all classes, the shots from the training rows, and all test rows as queries.
+        imbalance: If not 0, the classes' shares of the queries follow a Dirichlet with this
+            parameter.
+        unknown: So many further classes appear only among the queries, and the result has `auroc`.
+        splits: For the sampler "split", each row's "train", "valid" or "test".
+        settings: The method's own, such as `{"steps": 100}`.
         prompts: For methods that read class names: templates with `{}`, a dictionary of each
             class's descriptions, or a CSV file of those.
         workdir: Where to record episodes, so that another call computes only what is new.
@@ -84,25 +95,18 @@ def evaluate(
         A `Result`. The methods that fit each extractor alone (`single`, `single_span` and
         `ncc_single`) return a dictionary with one per extractor.
     """
-    settings = choose_settings(sampler, [ways], [shots], queries)
+    chosen = choose_settings(sampler, [ways], [shots], queries, [imbalance], unknown)
     check_sampling(episodes, seed)
-    methods = (find_method(method),)
-    dataset = from_arrays("features", features, labels)
-    sweep = Sweep(dataset, methods, settings, episodes, seed, prompts=prompts)
+    methods = (find_method(method).with_values(settings or {}),)
+    dataset = from_arrays("features", features, labels, splits)
+    sweep = Sweep(dataset, methods, chosen, episodes, seed, prompts=prompts)
     with tempfile.TemporaryDirectory() as scratch:
         table = stored_table(sweep)
         cells = cells_of(sweep, table, as_path(workdir or scratch) / "records")
-        causes = methods, settings, episodes, table.rows, str(table.widths), programs.settings()
-        compute(cells, _compiler(*causes) if methods[0].built_in else programs.Compiler())
+        compute(cells, programs.Compiler())
         results = told_apart(results_of(cells))
     if failures := [result.failure for result in results if result.failure]:
         raise InputError("\n".join(failures))
     if sweep.methods[0].one_per_block:
         return {result.extractors[0]: result for result in results}
     return results[0]
-
-
-@functools.lru_cache(8)
-def _compiler(*causes: object) -> programs.Compiler:
-    """Keeps programs for later calls. Loading them again takes longer than a GPU runs them."""
-    return programs.Compiler()

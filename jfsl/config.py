@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from jfsl.errors import InputError, unknown
 from jfsl.learners.options import TrainOptions
@@ -23,11 +23,20 @@ class EpisodeOptions:
     shots: tuple[int, ...] = (1, 5)
     queries: int = 15
     count: int = 600
-    sampler: str = "fixed"  # Or meta_dataset, whose ways, shots and queries vary.
+    # Or meta_dataset, whose ways, shots and queries vary, or split, for the whole test split.
+    sampler: str = "fixed"
+    imbalance: tuple[float, ...] = (0.0,)  # The Dirichlet's parameter, or 0 for equal shares.
+    unknown: int = 0  # Further classes, which appear only among the queries.
 
 
 @dataclasses.dataclass(frozen=True)
 class SearchOptions:
+    # Settings that have several values are tried on these datasets, or else on this share of each
+    # tested dataset's classes.
+    on: tuple[str, ...] = ()
+    share: float = 0.0
+    count: int = 200  # Of episodes for each trial.
+    # The rest is the grid of the study "search".
     steps: tuple[int, ...] = (100, 200, 300)
     hidden: tuple[int, ...] = (0, 512, 1024, 2048, 4096)
     lr: tuple[float, ...] = (5e-4, 1e-3)
@@ -57,6 +66,7 @@ class Options:
     default_extractors: tuple[Any, ...] = ("resnet18", "resnet34", "densenet121")
     methods: tuple[Any, ...] = ("library_span", "ridge", "sur", "ncc")
     episodes: EpisodeOptions = EpisodeOptions()
+    settings: tuple[str, ...] = ()  # Such as "tim.lr=1e-3", or "tim.lr=1e-4,1e-3" to search.
     head_settings: str = ""  # A search's workdir or head_settings.csv; if empty, the paper's.
     # For methods that read class names: a template with {}, or a CSV file of descriptions.
     prompts: str = ""
@@ -80,6 +90,8 @@ def default_config() -> ConfigDict:
     config = ConfigDict(dataclasses.asdict(Options()))
     # Dictionaries of fields. Each is a sweep of its own, which takes its other fields from above.
     config.cells = ()
+    del config.episodes.imbalance  # This one takes a number as well as several.
+    config.episodes.imbalance = FieldReference(EpisodeOptions.imbalance, object)
     return config.lock()
 
 
@@ -95,6 +107,19 @@ def paper_config() -> ConfigDict:
     config.default_extractors = LIBRARY
     config.methods = ("library",)
     config.episodes.update(ways=(5, 20, 40), shots=(1,))
+    return config
+
+
+def comparison_config(variant: str) -> ConfigDict:
+    """Five-way episodes on one network's features, as most recent papers compare methods."""
+    if variant not in ("small", "full"):
+        raise unknown("variant", variant, ("small", "full"))
+    config = default_config()
+    config.default_extractors = ("resnet18",)
+    config.episodes.update(ways=(5,), queries=10, count=200)
+    if variant == "full":
+        config.datasets = ("aircraft", "texture", "traffic", "flowers", "quickdraw")
+        config.episodes.update(queries=15, count=10_000)
     return config
 
 
@@ -128,7 +153,7 @@ def load_config(choice: str, overrides: Sequence[tuple[str, str]] = ()) -> Confi
         raise InputError(
             f"Cannot load the config {path}: {type(error).__name__}: {error}"
         ) from error
-    fields = dict(_fields(config))
+    fields = dict(_fields(default_config()))  # A file's whole numbers must not decide the types.
     given: dict[str, Any] = {}
     for field, text in overrides:
         _check_field(field, fields)

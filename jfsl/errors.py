@@ -34,6 +34,8 @@ def located(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = ([frame for frame in frames if not frame.filename.startswith(others)] or frames)[-1]
     cause = str(error).strip().partition("\n")[0]
+    if cause.endswith("(most recent call last):"):  # JAX quotes the traceback of a callback.
+        return next(line for line in str(error).splitlines()[1:] if line[:1].strip())
     return f"{type(error).__name__}: {cause} ({place.filename}, line {place.lineno})"
 
 

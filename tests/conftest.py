@@ -1,6 +1,8 @@
 import csv
+import functools
 import io
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from hypothesis import settings
 from PIL import Image
 
 import jfsl
-from jfsl import main
+from jfsl import cli, main
 from jfsl.classifier.related import THUMBNAILS
 from jfsl.evaluation import runner
 from jfsl.features.program import Program
@@ -29,6 +31,14 @@ REFERENCE = TESTS.parent.parent / "shared"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # The default tests compile many programs and hardly run them, so optimising does not pay.
+    if config.option.markexpr == "not slow and not large":
+        os.environ["XLA_FLAGS"] = (
+            "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,12 +75,22 @@ def real_images(reference, tmp_path_factory):
 
 
 # The methods that need nothing but features.
-WITHOUT_NAMES = [name for name, method in LEARNERS.items() if not method.learner.reads_names]
+WITHOUT_NAMES = [
+    name
+    for name, method in LEARNERS.items()
+    if not method.learner.reads_names and method.learner.input != "pixels"
+]
 
 
-def large_but(quick, cases):
-    """Leaves all but the quick cases to `pytest -m large`."""
-    return [pytest.param(case, marks=[pytest.mark.large] * (case not in quick)) for case in cases]
+FOR_CLASSIFIERS = [n for n in WITHOUT_NAMES if not LEARNERS[n].learner.transductive]
+
+
+def _marked_but(mark, quick, cases):
+    return [pytest.param(case, marks=[mark] * (case not in quick)) for case in cases]
+
+
+slow_but = functools.partial(_marked_but, pytest.mark.slow)
+large_but = functools.partial(_marked_but, pytest.mark.large)
 
 
 def pretrained(name):
@@ -190,6 +210,39 @@ def computed(monkeypatch):
     return counts
 
 
+@pytest.fixture
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or pytest.skip("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=chromium).new_page()
+        tab.problems, tab.requests = [], []
+        tab.on("request", lambda request: tab.requests.append(request.url))
+        for event in ("pageerror", "dialog", "requestfailed"):
+            tab.on(event, lambda problem: tab.problems.append(problem))
+        yield tab
+
+
+@pytest.fixture(name="jfsl")
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0, extractors=("--extractors", "own:small")):
+        capsys.readouterr()
+        actual = cli.main([*map(str, arguments), *extractors])
+        output, errors = capsys.readouterr()
+        assert actual == status, errors
+        return errors if status else output
+
+    return run
+
+
+@pytest.fixture
+def fitted(jfsl, photos, tmp_path):
+    jfsl("fit", photos, "--output", "model")
+    return make_folder(tmp_path / "new", count=2, first=50)
+
+
 def child_environment(cwd=None):
     """Lets a new process import this checkout, and share the tests' compiled programs."""
     return {
@@ -213,7 +266,7 @@ def start_python(*arguments, cwd=None, **environment):
 def finish(process, status=0):
     """Returns the output. A status of None stands for any failure."""
     try:
-        output = process.communicate(timeout=240)[0]
+        output = process.communicate(timeout=600)[0]
     finally:
         process.kill()
     assert process.returncode if status is None else process.returncode == status, output

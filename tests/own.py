@@ -2,9 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import jfsl
+from jfsl.models.architectures.domain_resnet import DomainResNet
+from jfsl.models.extractors import transformer
 
 
 class Backbone(nnx.Module):
@@ -56,3 +59,15 @@ class Trainable(nnx.Module):
 def runaway(model, batch, key):
     """Pushes a weight down by the learning rate each step, until its logarithm is NaN."""
     return jnp.log(model.backbone.norm.bias[0] + 0.3)
+
+
+def resnet():
+    return jfsl.Extractor("resnet", DomainResNet(nnx.Rngs(0), (1, 1), 8, False), small.view)
+
+
+def vit():
+    from conftest import RandomWeights
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    network = transformer({"model_type": "dinov2", "image_size": 16} | sizes, None).build
+    return jfsl.Extractor("vit", network(RandomWeights(np.random.default_rng(0))), small.view)

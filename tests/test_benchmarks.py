@@ -15,9 +15,12 @@ COMMANDS = {
     "fc100": ("{photos}", "--episodes=1"),
     "first_gpu": ("--output={tmp}", "Span head, 40-way 1-shot"),
     "held_out": (*["{photos}"] * 3, "{tiles}", "--draws=1", "--classes=8", "--skip=0", SMALL),
+    "labelling": ("{tmp}", "--features={tmp}", "--datasets=digits", "--classes=5", "--draws=1"),
+    "piles": ("--scale=0.01",),
     "limits": ("tall_fit",),
     "pipeline": ("{photos}", "--repeats=1"),
     "precision": ("extractors", "{photos}", "resnet18"),
+    "transduction": ("{features}", "--workdir={tmp}", "--episodes=2"),
     "presets": ("{tmp}", "--features={tmp}", *DIGITS),
 }
 
@@ -41,13 +44,13 @@ def inputs(tmp_path_factory):
         for number in range(8):
             picture(label, number).save(folder / f"num_{500 * number}.jpg")
     both = "--extractors=resnet18,dinov2_small"
-    benchmark("features", root / "photos", f"--output={root}", both)
+    benchmark("features", root, f"--output={root}", "--datasets=photos", both)
     return {"photos": root / "photos", "tiles": root / "tiles", "features": root / "photos.npz"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_benchmark_prints_its_figures(name, inputs, tmp_path):
-    if DIGITS[0] in COMMANDS[name]:
+    if name in ("class_names", "presets"):
         pretrained("siglip2_base")
     output = benchmark(name, *(part.format(tmp=tmp_path, **inputs) for part in COMMANDS[name]))
     assert sum(character.isdigit() for character in output) > 8 and "nan" not in output

@@ -27,6 +27,7 @@ def test_imports_follow_the_flow():
                 assert own in ("config", "experiment"), f"{file} sees a ConfigDict"
 
 
+@pytest.mark.slow
 def test_the_examples_of_extending_run(photos, sweep, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
     (tmp_path / "mine.py").write_text("\n".join(blocks))
@@ -52,6 +53,7 @@ def run_examples(tmp_path, monkeypatch, change=lambda command: command):
     return [read_csv(tmp_path / f"runs/{name}/results.csv") for name in ("row", "compare")]
 
 
+@pytest.mark.slow
 def test_the_worked_examples_run(tmp_path, monkeypatch):
     make_folder(tmp_path / "flowers", "abcde")
     small = "own:small --config.episodes.ways=5 --config.episodes.shots=1"
@@ -66,7 +68,7 @@ def test_the_worked_examples_run(tmp_path, monkeypatch):
     assert rows[0]["accuracy"] == rows[1]["accuracy"]  # At one shot, they are the same rule.
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_worked_examples_on_real_flowers(real_images, tmp_path, monkeypatch):
     pretrained("resnet18")
     (tmp_path / "flowers").symlink_to(real_images / "flowers102")

@@ -5,16 +5,18 @@ import functools
 import numpy as np
 import torch
 import torch.nn.functional as F
+from cases import EASYFSL
 
-from peers import solvers
+from peers import comparisons, solvers
 from peers.timing import COMPILES, DEVICE, GPU, flops, timed
 
 QUERIES = 15
+_SLOW = ("head", "tim", "alpha_tim", "url")  # They need no warming up.
 
 
 def measure(case, short):
     fields = case.fields
-    method = fields["methods"] if case.peer == "easyfsl" else case.peer
+    method = EASYFSL[fields["methods"]] if case.peer == "easyfsl" else case.peer
     setting = fields.get("episodes.ways"), fields.get("episodes.shots")
     return _measure(method, fields["datasets"], *setting, 0 if method == "head" else case.count)
 
@@ -27,9 +29,12 @@ def forget():
 def _measure(method, file, ways, shots, count):
     blocks = dict(np.load(file))
     labels, blocks = torch.tensor(blocks.pop("labels")), list(map(torch.tensor, blocks.values()))
-    if method in ("nearest_mean", "finetune"):
+    if method in EASYFSL.values():
         return _easyfsl(method, torch.hstack(blocks), labels, ways, shots)
-    solve, classes = getattr(solvers, method), int(labels.max()) + 1
+    solve, classes = (
+        getattr(solvers, method, None) or getattr(comparisons, method),
+        int(labels.max()) + 1,
+    )
 
     def load():
         own = [block.to(DEVICE) for block in blocks]
@@ -55,9 +60,13 @@ def _measure(method, file, ways, shots, count):
         return (scores.argmax(2) == answers).float().mean()
 
     def trial(size):
-        if COMPILES or method != "head":
+        if COMPILES or method not in _SLOW:
             run(size)
-        repeats = 2 if method == "head" else max(min(count, 1024 if GPU else 64) // size, 3)
+        repeats = (
+            2
+            if method == "head"
+            else max(min(count, 1024 if GPU else 64) // size, 1 + 2 * (method not in _SLOW))
+        )
         seconds, accuracies = timed(lambda: [run(size) for _ in range(repeats)])
         return seconds / repeats / size, 100 * torch.stack(accuracies).mean().item()
 
@@ -65,8 +74,12 @@ def _measure(method, file, ways, shots, count):
         sizes, plain = [16 if GPU else 1], functools.partial(solve, whole=False)
     else:
         sizes, plain = [(4, 16), (64, 256), (256, 512), (1000, 3000)][2 * GPU + (ways < 10)], solve
+    if method in _SLOW[1:] and not GPU:
+        sizes = [4, 16] if ways > 10 or method == "url" else [16, 64]
     work = flops(lambda: run(1, plain))
-    seconds, accuracy = min(map(trial, [1, *sizes] if ways > 10 and count and not GPU else sizes))
+    seconds, accuracy = min(
+        map(trial, [1, *sizes] if ways > 10 and method not in _SLOW and not GPU else sizes)
+    )
     seconds += loading / (count or 600)
     return {"seconds": seconds, "accuracy": accuracy, "flops": work, "narrow": method == "head"}
 
@@ -115,7 +128,7 @@ def _easyfsl(method, features, labels, ways, shots):
     # Its sampler passes on an argument that PyTorch no longer takes.
     torch.utils.data.Sampler.__init__ = lambda self, data_source=None: None
     dataset = FeaturesDataset(labels.tolist(), features, list(map(str, labels.unique().tolist())))
-    model = methods.Finetune() if method == "finetune" else methods.PrototypicalNetworks()
+    model = getattr(methods, method)()
 
     def run(count):
         sampler = TaskSampler(dataset, ways, shots, QUERIES, count)
@@ -124,6 +137,7 @@ def _easyfsl(method, features, labels, ways, shots):
         )
         return 100 * utils.evaluate(model, loader, DEVICE, use_tqdm=False)
 
-    work, count = flops(lambda: run(1)), 20 if method == "finetune" else 600
+    work = flops(lambda: run(1))
+    count = max(int(1 / timed(lambda: run(1))[0]), 10)
     seconds, accuracy = timed(lambda: run(count))
     return {"seconds": seconds / count, "accuracy": accuracy, "flops": work}

@@ -1,24 +1,25 @@
 """FewShotClassifier: scikit-learn's interface to the sweeps' learners."""
 
-import numbers
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from jfsl.classifier import saved
+from jfsl.classifier import adding, class_shares, saved
+from jfsl.classifier.decisions import Rule, Wishes
 from jfsl.classifier.embedder import recorded_specs
 from jfsl.classifier.fitting import Choices, fit_features, fit_images
 from jfsl.classifier.model import Model
 from jfsl.data.dataset import Dataset
 from jfsl.data.features import Block
 from jfsl.data.prompts import Prompts, split_names
-from jfsl.data.readers.stored import read_blocks
+from jfsl.data.readers.stored import is_features, read_blocks
 from jfsl.data.sources import image_sources, open_path
 from jfsl.errors import InputError, some
 from jfsl.features.extraction import features_of
@@ -28,7 +29,7 @@ from jfsl.storage.paths import as_path
 _ENOUGH = 2000  # So many held-out groups fix the accuracy to two points. Further folds are skipped.
 
 
-class FewShotClassifier(ClassifierMixin, BaseEstimator):
+class FewShotClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     """Classifies photos from a few examples of each class.
 
     Args:
@@ -68,38 +69,65 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         Examples with the same value in `groups`, such as a patient, are held out together.
         `classes` names further classes, which need no example. With it, `X` may be left out.
         """
-        further = (
-            split_names(classes)
-            if isinstance(classes, str)
-            else []
-            if classes is None
-            else list(classes)
-        )
+        further = _names(classes)
         choices = Choices(
             self.preset, self.extractors, self.method, self.view, further, self.prompts, _ENOUGH
         )
         if X is None and further:
-            return self._adopt(fit_images([], [], choices).model)
-        if y is None:
-            dataset = _labelled(X)
-            X, y = _content(dataset), dataset.labels
-            groups = dataset.groups_of(dataset.examples) if groups is None else groups
-        elif isinstance(y, np.ndarray) and y.shape[1:] == (1,):
-            column_or_1d(y, warn=True)
-        if _is_features(X):
-            features = self._checked(X, reset=True)
-            return self._adopt(fit_features(features, y, choices, groups).model)
-        return self._adopt(fit_images(image_sources(X), y, choices, groups).model)
+            return self._adopt(fit_images([], [], choices))
+        X, y, groups = _examples(X, y, groups)
+        if is_features(X):
+            return self._adopt(fit_features(self._checked(X, reset=True), y, choices, groups))
+        return self._adopt(fit_images(image_sources(X), y, choices, groups))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def partial_fit(
+        self, X: Any = None, y: Any = None, classes: Any = None, groups: Any = None
+    ) -> Self:
+        """Adds examples or classes to a fitted or loaded classifier, without the earlier photos.
+
+        It takes what `fit` takes, and fits again on all examples. An example that the classifier
+        has already is not added twice, but takes its new label.
+        """
+        if not hasattr(self, "model_"):
+            return self.fit(X, y, groups, classes)
+        model, further = self.model_, _names(classes)
+        if X is None and further:
+            return self._adopt(adding.add_classes(model, further, _ENOUGH))
+        X, y, groups = _examples(X, y, groups, model.classes.astype(str).tolist())
+        more = adding.More(y, groups, further, _ENOUGH)
+        if model.networks and not isinstance(X, Mapping):
+            return self._adopt(adding.add_images(model, image_sources(X), more))
+        return self._adopt(adding.add_features(model, self._blocks(X), more))
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Each image's features, with the extractors side by side as in `extractor_shares_`."""
+        return np.hstack(self._blocks(X))
+
+    def predict(self, X: Any, shares: class_shares.Given = None) -> np.ndarray:
         """The most likely class of each image, or of each row of stored features."""
-        best = self.predict_proba(X).argmax(1)
+        best = self.predict_proba(X, shares).argmax(1)
         return self.classes_[best]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Each class's probability for each image, with the columns in the order of `classes_`."""
-        blocks = self._blocks(X)
-        return self.model_.probabilities(blocks)
+    def predict_proba(self, X: Any, shares: class_shares.Given = None) -> np.ndarray:
+        """Each class's probability for each image, with the columns in the order of `classes_`.
+
+        `shares` says how common the classes are among the images, as `{"good": 0.9}` does. With
+        "estimate", that is estimated from `X`. A column's sum is then its class's estimated count.
+        """
+        rule, _, chances = self._decide(X, shares)
+        return rule.adjust(chances)
+
+    def needs_review(
+        self, X: Any, min_accuracy: float, shares: class_shares.Given = None
+    ) -> np.ndarray:
+        """Which images to check, so that the labels of the others have this accuracy.
+
+        If the held-out examples cannot promise that, it marks all images and warns with the reason.
+        """
+        rule, blocks, chances = self._decide(X, shares, min_accuracy)
+        if rule.shortfall:
+            warnings.warn(rule.shortfall, stacklevel=2)
+        return rule.review(rule.adjust(chances), self.model_.unfamiliar(blocks))
 
     def is_unfamiliar(self, X: Any) -> np.ndarray:
         """Whether each image is like none of the examples."""
@@ -124,6 +152,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         saved.save(self.model_, Path(path).expanduser())
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes one ONNX file, which runs without jfsl, after checking it against `predict`."""
+        from jfsl.classifier.export import export  # The converter takes seconds to import.
+
+        check_is_fitted(self)
+        export(self.model_, Path(path).expanduser())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
     @classmethod
     def load(cls, path: str | os.PathLike[str], extractors: Any = None, method: Any = None) -> Self:
         """Opens a saved classifier. Pass any extractor or method of your own that it uses."""
@@ -138,11 +178,20 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.extractor_shares_ = dict(zip(model.solver.widths, model.shares.tolist(), strict=True))
         return self
 
+    def _decide(
+        self, X: Any, shares: class_shares.Given, min_accuracy: float | None = None
+    ) -> tuple[Rule, Blocks, np.ndarray]:
+        check_is_fitted(self)
+        wishes = Wishes.of(self.model_, shares, min_accuracy)
+        blocks = self._blocks(X)
+        chances = self.model_.probabilities(blocks)
+        return wishes.rule(self.model_, chances), blocks, chances
+
     def _blocks(self, X: Any) -> Blocks:
         check_is_fitted(self)
         if self.model_.networks and not isinstance(X, Mapping):
             X = features_of(self.model_.networks, image_sources(X), cache_arrays=False)
-        elif not _is_features(X):
+        elif not is_features(X):
             raise InputError(
                 "This classifier was fitted on stored features, and takes only those. Reshape your "
                 "data to one row per example."
@@ -159,6 +208,22 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(str(error)) from error
 
 
+def _names(classes: Any) -> list[Any]:
+    if isinstance(classes, str):
+        return split_names(classes)
+    return [] if classes is None else list(classes)
+
+
+def _examples(X: Any, y: Any, groups: Any, known: Collection[str] = ()) -> tuple[Any, Any, Any]:
+    if y is None:
+        dataset = _labelled(X, known)
+        groups = dataset.groups_of(dataset.examples) if groups is None else groups
+        return _content(dataset), dataset.labels, groups
+    if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+        column_or_1d(y, warn=True)
+    return X, y, groups
+
+
 def _labelled(source: Any, known: Collection[str] = ()) -> Dataset:
     if not isinstance(source, str | os.PathLike):
         raise InputError(
@@ -170,14 +235,3 @@ def _labelled(source: Any, known: Collection[str] = ()) -> Dataset:
 
 def _content(dataset: Dataset) -> Any:
     return read_blocks(dataset) if dataset.blocks else dataset.examples
-
-
-def _is_features(X: Any) -> bool:
-    """Named blocks, or one row of numbers per example."""
-    if isinstance(X, Mapping) or scipy.sparse.issparse(X):
-        return True
-    if isinstance(X, list | tuple):
-        return bool(X) and isinstance(X[0], list | tuple | np.ndarray) and np.ndim(X[0]) == 1
-    if not hasattr(X, "__array__") or (table := np.asarray(X)).ndim != 2:
-        return False
-    return table.dtype.kind in "fiubc" or isinstance(table.flat[-1], numbers.Number)

@@ -10,13 +10,13 @@ from jaxtyping import Float, Int, PyTree
 from numpy.typing import ArrayLike
 
 from jfsl.classifier import embedder, presets, related, similarity
-from jfsl.classifier.model import Model, not_built_in, row_keys
-from jfsl.classifier.review import Review, review
-from jfsl.classifier.solver import Solver, check_task
+from jfsl.classifier.model import Examples, Model, not_built_in, row_keys
+from jfsl.classifier.review import review
+from jfsl.classifier.solver import PaddedSolver, Solver, check_task
 from jfsl.data.dataset import BlockSpec
 from jfsl.data.examples import ImageSource
-from jfsl.data.features import Block, specs_of
-from jfsl.data.prompts import Prompts, readable, texts_of
+from jfsl.data.features import Block, Features, specs_of
+from jfsl.data.prompts import Prompts, Wording, read_prompts, readable, texts_of
 from jfsl.data.readers.stored import as_blocks, as_labels
 from jfsl.errors import InputError, some
 from jfsl.features.extraction import identify_all, read_features
@@ -39,12 +39,7 @@ class Choices(NamedTuple):
     classes: Sequence[Any] = ()  # Further ones, which need no example.
     prompts: Prompts = None
     enough: float = math.inf  # So many groups are held out for the estimate of accuracy.
-
-
-class Fitted(NamedTuple):
-    model: Model
-    groups: Int[np.ndarray, " example"]  # Of related examples.
-    review: Review | None
+    padded: bool = False  # See `PaddedSolver`. Such a model cannot be saved.
 
 
 class _Problem(NamedTuple):
@@ -53,6 +48,7 @@ class _Problem(NamedTuple):
     classes: np.ndarray
     labels: Int[np.ndarray, " example"]
     groups: Sequence[Any]
+    wording: Wording
     texts: list[list[str]]
 
     @classmethod
@@ -66,14 +62,15 @@ class _Problem(NamedTuple):
         )
         if len(lacking) and (not method.learner.reads_names or method.learner.views):
             raise InputError(
-                f"{method.name} needs an example of each class, and {some(lacking)} has none. Use "
-                "the preset best, or the method ridge_text or zero_shot."
+                f"{method.name} needs an example of each class, and has none of {some(lacking)}. "
+                "Use the preset best, or the method ridge_text or zero_shot."
             )
         if choices.prompts and not method.learner.reads_names:
             raise InputError(f"{method.name} does not read prompts. Use the preset best.")
-        texts = texts_of(list(map(str, classes)), choices.prompts, {})
+        wording = read_prompts(choices.prompts)
+        texts = texts_of(list(map(str, classes)), wording, {})
         given = () if groups is None else related.as_groups(groups, count)
-        return cls(extractors, method, classes, indices, given, texts)
+        return cls(extractors, method, classes, indices, given, wording, texts)
 
     def check(self, towers: Sequence[str], images: bool) -> None:
         """Takes each block's text tower. It needs no features, so it can come first."""
@@ -86,7 +83,7 @@ def fit_images(
     labels: ArrayLike,
     choices: Choices,
     groups: Iterable[object] | None = None,
-) -> Fitted:
+) -> Model:
     problem = _Problem.of(len(sources), labels, groups, choices)
     chosen = specs.parse(problem.extractors)
     problem.check([spec.text_tower for spec in chosen], images=True)
@@ -100,11 +97,10 @@ def fit_images(
         features = read_features([*networks, *others], sources, keys)
         *views, thumbnails = (np.asarray(features.pop(network.name)) for network in others)
     blocks = {name: np.asarray(block) for name, block in features.items()}
-    fitted = _fit(problem, blocks, specs_of(features), choices.enough, thumbnails, views)
-    model = fitted.model
+    model = _fit(problem, blocks, specs_of(features), choices, thumbnails, views)
     model.extractors, model.view, model.networks = records, choices.view, networks
     model.example_keys, model.own_extractors = tuple(keys), not_built_in(chosen)
-    return fitted
+    return model
 
 
 def fit_features(
@@ -113,32 +109,38 @@ def fit_features(
     choices: Choices,
     groups: Iterable[object] | None = None,
     thumbnails: related.Thumbnails | None = None,
-) -> Fitted:
+) -> Model:
     blocks, known = as_blocks(features), specs_of(features)
     problem = _Problem.of(len(next(iter(blocks.values()))), labels, groups, choices)
     problem.check(
         [known[name].text_tower if name in known else "" for name in blocks], images=False
     )
-    return _fit(problem, blocks, known, choices.enough, thumbnails)
+    return _fit(problem, blocks, known, choices, thumbnails)
 
 
 def _fit(
     problem: _Problem,
     named: dict[str, np.ndarray],
     known: dict[str, BlockSpec],
-    enough: float,
+    choices: Choices,
     thumbnails: related.Thumbnails | None = None,
     views: Sequence[Any] = (),
-) -> Fitted:
+) -> Model:
     method, classes, labels = problem.method, problem.classes, problem.labels
     blocks: Any = tuple(named.values())
     widths = tuple((name, block.shape[1]) for name, block in named.items())
     trusted = frozenset(name for name, spec in known.items() if spec.trusted)
     towers = {n: spec.text_tower for n, spec in known.items() if method.learner.reads_names}
     texts = {name: embed_classes(tower, problem.texts) for name, tower in towers.items() if tower}
-    # A user's own learner may close over values that have changed since.
-    make = _solver if method.built_in else _solver.__wrapped__
-    solver = make(method, widths, len(classes), trusted, frozenset(texts))
+    if choices.padded:
+        solver: Solver = PaddedSolver(method, dict(widths), len(classes), trusted, len(labels))
+    else:
+        # A user's own learner may close over values that have changed since.
+        make = _solver if method.built_in else _solver.__wrapped__
+        solver = make(method, widths, len(classes), trusted, frozenset(texts))
+    features = Features({name: Block.of(block, known.get(name)) for name, block in named.items()})
+    given_groups = related.group_keys(problem.groups, len(labels))
+    examples = Examples(features, labels, labels, given_groups, problem.wording)
 
     support = solver.prepare((*blocks, *views), texts)
     state = solver.fit(support, labels, np.ones(len(labels), bool))
@@ -147,7 +149,7 @@ def _fit(
         shares = np.array([name in texts for name in named]) / len(texts)
         nothing = np.zeros((0, sum(solver.widths.values())), np.float32)
         familiarity = similarity.Familiarity(nothing, np.zeros(0))
-        return Fitted(Model(solver, state, classes, counts, shares, familiarity), labels, None)
+        return Model(solver, state, classes, counts, shares, familiarity, examples=examples)
     shares = _shares(solver, state, blocks)
     points, with_examples = (
         similarity.points(blocks, shares),
@@ -156,10 +158,11 @@ def _fit(
     found, sure = related.related_groups(points, with_examples, thumbnails, problem.groups)
     familiarity = similarity.Familiarity.of(points, with_examples, sure)
     del points
-    reviewed = review(solver, blocks, support, labels, found, enough)
+    reviewed = review(solver, blocks, support, labels, found, choices.enough)
     held_out = reviewed.held_out(labels, found, len(classes)) if reviewed else None
     model = Model(solver, state, classes, counts, shares, familiarity, held_out, row_keys(blocks))
-    return Fitted(model, found, reviewed)
+    model.examples, model.review = examples._replace(groups=found), reviewed
+    return model
 
 
 @functools.lru_cache(4)

@@ -2,21 +2,33 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int, PyTree
+from jaxtyping import Bool, Float, Int, PyTree, UInt64
 
 from jfsl.classifier import embedder, similarity
-from jfsl.classifier.review import HeldOut
+from jfsl.classifier.review import HeldOut, Review
 from jfsl.classifier.solver import Solver, probabilities
+from jfsl.data.features import Features
+from jfsl.data.prompts import Wording
 from jfsl.data.readers.stored import as_blocks
 from jfsl.errors import InputError
 from jfsl.features.network import Network
 from jfsl.learners.base import Blocks
 from jfsl.models import specs
 from jfsl.runtime.hashing import digest
+
+
+class Examples(NamedTuple):
+    """What a fit started from, so that it can be repeated with more and without the photos."""
+
+    features: Features
+    labels: Int[np.ndarray, " example"]
+    groups: Int[np.ndarray, " example"]  # Of related examples.
+    given_groups: UInt64[np.ndarray, " example"]  # Keys of the user's names for those, or 0.
+    wording: Wording
 
 
 @dataclasses.dataclass
@@ -29,6 +41,8 @@ class Model:
     familiarity: similarity.Familiarity
     held_out: HeldOut | None = None
     example_rows: tuple[bytes, ...] = ()  # Keys of the examples' features.
+    examples: Examples | None = None  # Files of format 1 have neither these nor a review.
+    review: Review | None = None
     # The rest is empty for a model of stored features.
     extractors: tuple[embedder.ExtractorRecord, ...] = ()
     view: str = ""
@@ -49,6 +63,20 @@ class Model:
             self.networks, self.extractors = embedder.reload(self.extractors, self.view, chosen)
             self.own_extractors = not_built_in(chosen)
 
+    def require_networks(self) -> None:
+        if not self.networks:
+            raise InputError(
+                "This classifier was fitted on stored features, and cannot take images."
+            )
+
+    def examples_for(self, purpose: str) -> Examples:
+        if self.examples is None:
+            raise InputError(
+                f"{purpose} needs the examples' features and held-out scores, which a classifier "
+                "from jfsl 0.2.0 lacks. Fit it again."
+            )
+        return self.examples
+
     def blocks_of(self, features: Any) -> Blocks:
         """Checks stored features against those that the model was fitted on."""
         widths = self.solver.widths
@@ -61,7 +89,7 @@ class Model:
         return tuple(blocks[name] for name in widths)
 
     def probabilities(self, blocks: Blocks) -> Float[np.ndarray, "query way"]:
-        return probabilities(self.solver.scores(self.state, blocks))
+        return probabilities(self.solver.scores(self.state, blocks, together=True))
 
     def unfamiliar(self, blocks: Blocks) -> Bool[np.ndarray, " query"]:
         unlike = self.familiarity.unfamiliar(similarity.points(blocks, self.shares))

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.ndimage
 import scipy.sparse
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt64
 from scipy.sparse.csgraph import connected_components
 
 from jfsl.classifier.similarity import Labels, Points
 from jfsl.data.images import View
 from jfsl.data.readers.stored import is_missing
 from jfsl.errors import InputError
+from jfsl.features.identity import shorten
 from jfsl.learners.ridge import NEAR_DUPLICATE
 from jfsl.models.extractors import Extractor
+from jfsl.runtime.hashing import digest
 
 _SIDE, _PATCH = 32, 16
 _SCALES, _SHIFT, _TILTS = (1, 0.9, 0.8, 0.7, 0.6), 0.05, range(-30, 31, 6)
@@ -44,6 +46,12 @@ def as_groups(groups: Any, count: int) -> list[Any]:
     if len(values) != count:
         raise InputError(f"Expected {count:,} groups, one per example, not {len(values):,}.")
     return [None if is_missing(value) else value for value in values]
+
+
+def group_keys(given: Sequence[Any], count: int) -> UInt64[np.ndarray, " example"]:
+    """A saved file can match groups by these, without naming patients. No group is 0."""
+    keys = [bytes(8) if group is None else digest(str(group)) for group in given or [None] * count]
+    return shorten(keys)
 
 
 class Groups(NamedTuple):
@@ -102,7 +110,11 @@ class _Components:
 
 def _by_chance(thumbnails: Thumbnails, labels: Labels) -> float:
     """A correlation that look-alikes seldom pass, judged by that between different classes."""
-    rows = np.argsort(labels, kind="stable")[:: -(-len(labels) // _SAMPLE)]
+    rows = np.argsort(labels, kind="stable")
+    rows = rows[thumbnails.any(1)[rows]]  # A saved classifier's examples have none.
+    if not len(rows):
+        return 0
+    rows = rows[:: -(-len(rows) // _SAMPLE)]
     values = np.vstack([page for _, page in correlations(thumbnails[rows])])
     between = np.maximum(values, values.T)[labels[rows, None] != labels[rows]]
     return min(np.quantile(between, 0.9) + _MARGIN, _CORRELATIONS[-2]) if len(between) else 0

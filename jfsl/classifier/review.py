@@ -29,17 +29,20 @@ class Review(NamedTuple):
     rows: Int[np.ndarray, " held"]  # The examples that were held out.
     labels: Int[np.ndarray, " held"]
     groups: Int[np.ndarray, " held"]
-    guesses: Int[np.ndarray, " held"]
-    guess_probabilities: Float[np.ndarray, " held"]
-    label_probabilities: Float[np.ndarray, " held"]
+    chances: Float[np.ndarray, "held way"]  # The probabilities from the fit without each.
+
+    @property
+    def guesses(self) -> Int[np.ndarray, " held"]:
+        return self.chances.argmax(1)
 
     @property
     def accuracy(self) -> float:
         """The mean over the classes, which stays at chance on noise however unequal they are."""
-        return min(float(self._weights @ (self.guesses == self.labels)), 1)
+        return min(float(self.weights @ (self.guesses == self.labels)), 1)
 
     @property
-    def _weights(self) -> Float[np.ndarray, " held"]:
+    def weights(self) -> Float[np.ndarray, " held"]:
+        """They sum to 1, and each class has an equal part."""
         weights = 1 / np.bincount(self.labels)[self.labels]
         return weights / weights.sum()
 
@@ -51,7 +54,7 @@ class Review(NamedTuple):
         """
         accuracy, spread = (
             self.accuracy,
-            _Z**2 * _DEPENDENCE * np.sum(np.bincount(self.groups, self._weights) ** 2),
+            _Z**2 * _DEPENDENCE * np.sum(np.bincount(self.groups, self.weights) ** 2),
         )
         centre = (accuracy + spread / 2) / (1 + spread)
         half = np.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4) / (1 + spread)
@@ -74,7 +77,7 @@ class Review(NamedTuple):
     @property
     def suspects(self) -> Int[np.ndarray, " suspect"]:
         """Places in `rows` that look mislabelled, the surest first."""
-        sure, own = self.guess_probabilities, self.label_probabilities
+        sure, own = self.chances.max(1), self.chances[np.arange(len(self.rows)), self.labels]
         places = np.flatnonzero((sure > 0.5) & (sure > _SUSPICIOUS_ODDS * own))
         return places[np.argsort(-sure[places], kind="stable")]
 
@@ -93,8 +96,7 @@ def review(
             continue
         state = solver.fit(support, labels, ~((folds == fold) & has_others))
         chances = probabilities(solver.scores(state, tuple(block[rows] for block in blocks)))
-        own = chances[np.arange(len(rows)), labels[rows]]
-        parts.append((rows, labels[rows], groups[rows], chances.argmax(1), chances.max(1), own))
+        parts.append((rows, labels[rows], groups[rows], chances.astype(np.float32)))
         done += len(np.unique(groups[rows]))
     return Review(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 

@@ -8,14 +8,19 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from jfsl.classifier import embedder
-from jfsl.classifier.model import Model
-from jfsl.classifier.review import HeldOut
+from jfsl.classifier.model import Examples, Model
+from jfsl.classifier.review import HeldOut, Review
 from jfsl.classifier.similarity import Familiarity
 from jfsl.classifier.solver import Solver
+from jfsl.data.dataset import BlockSpec
+from jfsl.data.features import Block, Features, specs_of
+from jfsl.data.prompts import Wording
 from jfsl.errors import InputError
 from jfsl.learners.registry import LEARNERS, Method, find_method
 from jfsl.storage.files import write_bytes
 from jfsl.storage.formats import CLASSIFIER
+
+_COLUMNS = ("labels", "groups", "given_groups")
 
 
 def save(model: Model, path: Path) -> None:
@@ -47,6 +52,12 @@ def save(model: Model, path: Path) -> None:
         },
         **{_name(place): leaf for place, leaf in jax.tree.leaves_with_path(model.state)},
     }
+    if examples := model.examples:
+        header["examples"] = {"specs": specs_of(examples.features), "wording": examples.wording}
+        arrays |= {f"examples/{name}": getattr(examples, name) for name in _COLUMNS}
+        arrays |= {f"examples/{n}": block for n, block in enumerate(examples.features.values())}
+    if model.review:
+        arrays |= {f"review/{name}": array for name, array in model.review._asdict().items()}
     arrays |= {} if method.built_in else {"probe": _probe(model)}
     write_bytes(path, CLASSIFIER.to_bytes(header, arrays))
 
@@ -132,10 +143,26 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Met
         Familiarity(arrays["centroids"], arrays["thresholds"]),
         header["held_out"] and HeldOut(*header["held_out"]),
         tuple(key.tobytes() for key in arrays["example_rows"]),
+        _examples(header, arrays) if "examples" in header else None,
+        Review(*(arrays[f"review/{n}"] for n in Review._fields))
+        if "review/rows" in arrays
+        else None,
         tuple(embedder.ExtractorRecord(**record) for record in header["extractors"]),
         header["view"],
         tuple(key.tobytes() for key in arrays["example_keys"]),
     )
+
+
+def _examples(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Examples:
+    specs = {name: BlockSpec(*spec) for name, spec in header["examples"]["specs"].items()}
+    features = Features(
+        {
+            name: Block.of(arrays[f"examples/{n}"], specs.get(name))
+            for n, name in enumerate(header["widths"])
+        }
+    )
+    labels, groups, given = (arrays[f"examples/{name}"] for name in _COLUMNS)
+    return Examples(features, labels, groups, given, Wording(*header["examples"]["wording"]))
 
 
 def _name(place: KeyPath) -> str:

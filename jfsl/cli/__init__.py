@@ -8,6 +8,7 @@ from pathlib import Path
 from jfsl.errors import run_command
 
 _SOURCES = "class folders, a pattern such as 'DIR/{class}/*.jpg', a CSV of labels, or an .npz"
+_PRESETS = ("fast", "default", "best")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,9 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     fit = command("fit", "learn from a folder with one subfolder of examples per class")
     fit.add_argument("support", type=_path, nargs="*", metavar="SOURCE", help=_SOURCES)
     fit.add_argument("--output", "-o", type=_path, required=True, metavar="MODEL")
-    fit.add_argument(
-        "--preset", choices=("fast", "default", "best"), help="best also reads the classes' names"
-    )
+    fit.add_argument("--preset", choices=_PRESETS, help="best also reads the classes' names")
     fit.add_argument("--classes", default="", metavar="A,B", help="classes that need no example")
     fit.add_argument(
         "--prompts",
@@ -63,20 +62,64 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     predict = command("predict", "label files and folders")
-    evaluate = command("evaluate", "report accuracy per class and confusions on labelled folders")
-    for each in (predict, evaluate):
+    evaluate = command("evaluate", "report precision, recall and confusions on labelled folders")
+    export = command("export", "write one ONNX file, which runs without jfsl")
+    for each in (predict, evaluate, export):
         each.add_argument("model", type=_path, metavar="MODEL", help="a file from jfsl fit")
         each.add_argument(
             "--extractors", metavar="A,B", help="NAME=WEIGHTS, or your own extractors"
         )
         each.add_argument("--method", help="your own method, if the classifier uses one")
+    for each in (predict, evaluate):
+        each.add_argument(
+            "--min-accuracy",
+            type=float,
+            metavar="0.98",
+            help="mark for review the photos that cannot be labelled so well",
+        )
+        each.add_argument(
+            "--shares", metavar="A=0.9,B=0.1", help="how common the classes are, or 'estimate'"
+        )
     predict.add_argument("paths", nargs="+", type=_path, metavar="PATH")
     predict.add_argument("--output", "-o", type=_path, metavar="FILE.csv", help="default: print it")
     predict.add_argument("--top", "--top-k", type=int, default=1, metavar="K", help="give K labels")
     predict.add_argument("--html", type=_path, metavar="FILE.html", help="write a contact sheet")
+    predict.add_argument(
+        "--sort-into", type=_path, metavar="DIR", help="copy the photos into a folder per class"
+    )
+    predict.add_argument("--link", action="store_true", help="sort links to them, and not copies")
     evaluate.add_argument("checked", type=_path, nargs="+", metavar="SOURCE", help=_SOURCES)
     evaluate.add_argument(
         "--output", "-o", type=_path, metavar="FILE.csv", help="write the confusion matrix"
+    )
+
+    export.add_argument("--output", "-o", type=_path, required=True, metavar="FILE.onnx")
+    export.add_argument(
+        "--check",
+        type=_path,
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="also compare it with predict on these photos",
+    )
+
+    suggest = command("suggest", "pick the photos that are most worth labelling")
+    label = command("label", "label photos on a page that learns from each label")
+    for each in (suggest, label):
+        each.add_argument("paths", nargs="+", type=_path, metavar="PATH", help="photos or folders")
+        each.add_argument("--preset", choices=_PRESETS)
+        each.add_argument("--extractors", metavar="A,B", help="default: the preset's")
+    suggest.add_argument("--count", "-n", type=int, required=True, metavar="N")
+    suggest.add_argument("--output", "-o", type=_path, required=True, metavar="FILE.csv")
+    suggest.add_argument("--model", type=_path, help="its examples count as labelled")
+    suggest.add_argument("--method", help="your own method, if that classifier uses one")
+    label.add_argument(
+        "--labels", type=_path, required=True, metavar="FILE.csv", help="a new or an earlier table"
+    )
+    label.add_argument("--output", "-o", type=_path, metavar="MODEL", help="default: FILE.jfsl")
+    label.add_argument("--port", type=int, default=0, metavar="N", help="default: any free one")
+    label.add_argument(
+        "--no-browser", dest="browser", action="store_false", help="only print the address"
     )
 
     data = command("data", "list the named datasets, or download some, or all that a config needs")

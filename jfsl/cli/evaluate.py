@@ -1,11 +1,14 @@
-"""jfsl evaluate: accuracy per class and a confusion matrix, on labelled folders."""
+"""jfsl evaluate: how far a classifier can be trusted, on labelled folders."""
 
 import collections
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from jfsl.classifier import saved
-from jfsl.classifier.labelling import label_files, label_rows
+from jfsl.classifier.decisions import Wishes
+from jfsl.classifier.labelling import decided, label_files, label_rows
 from jfsl.cli.outputs import check_output, starts_with
 from jfsl.data.readers.stored import read_blocks
 from jfsl.data.sources import open_paths
@@ -25,6 +28,8 @@ def run(
     model: Path,
     checked: Sequence[Path],
     output: Path | None,
+    shares: str | None,
+    min_accuracy: float | None,
     extractors: str | None,
     method: str | None,
 ) -> None:
@@ -39,17 +44,18 @@ def run(
     if not dataset.blocks:
         identify_all(dataset.examples)
     classifier = saved.load(model, extractors, method)
+    wishes = Wishes.of(classifier, shares, min_accuracy)
     if dataset.blocks:
         features = read_blocks(dataset)
-        predictions = label_rows(
-            classifier, classifier.blocks_of(features), list(dataset.labels), 1
-        )
+        predictions = label_rows(classifier, classifier.blocks_of(features), list(dataset.labels))
     else:
-        predictions = label_files(classifier, dataset.examples, 1)
+        predictions = label_files(classifier, dataset.examples)
+    rule, predictions = decided(classifier, predictions, wishes)
 
     counts: Counts = collections.defaultdict(collections.Counter)
     flagged: collections.Counter[str] = collections.Counter()
-    seen, failed = 0, []
+    strangers = set(unlisted)
+    seen, failed, scored = 0, [], []
     for label, prediction in zip(dataset.labels, predictions, strict=True):
         if prediction.error:
             failed.append(f"\n  {prediction.path}: {prediction.error}")
@@ -58,6 +64,9 @@ def run(
         else:
             counts[label][prediction.best[0][0]] += 1
             flagged[label] += prediction.unfamiliar
+            if label not in strangers:
+                ((guess, probability),) = prediction.best
+                scored.append((probability, guess == label, prediction.review))
     if failed:
         raise InputError(f"Cannot read {len(failed):,} image(s):{''.join(failed)}")
     if not counts.keys() - unlisted:
@@ -68,6 +77,7 @@ def run(
     _print_accuracy(counts, flagged, unlisted)
     if seen:
         print(f"{seen:,} of these images are the classifier's own examples, and are left out.")
+    _print_kept(*map(np.array, zip(*scored, strict=True)), rule.shortfall, min_accuracy)
     print_pretraining(list(classifier.solver.widths))
     matrix = [[label, *(row[guess] for guess in classes)] for label, row in counts.items()]
     if len(classes) <= _WIDEST_MATRIX:
@@ -82,16 +92,49 @@ def run(
 def _print_accuracy(counts: Counts, flagged: collections.Counter, unlisted: Sequence[str]) -> None:
     listed = {label: row for label, row in counts.items() if label not in unlisted}
     shares = {label: row[label] / row.total() for label, row in listed.items()}
-    rows = (
-        (label, row.total(), f"{shares[label]:.1%}" if label in listed else "-", flagged[label])
-        for label, row in counts.items()
-    )
-    print_table(("class", "images", "accuracy", "unfamiliar"), rows)
+    guessed = sum(listed.values(), collections.Counter[str]())
+
+    def figures(label: str) -> list[str]:
+        right, has, got = counts[label][label], counts[label].total(), guessed[label]
+        fractions = (right, got), (right, has), (2 * right, has + got)
+        return [f"{a / b:.1%}" if b and label in listed else "-" for a, b in fractions]
+
+    rows = ((label, row.total(), *figures(label), flagged[label]) for label, row in counts.items())
+    print_table(("class", "images", "precision", "recall", "F1", "unfamiliar"), rows)
     right, total = sum(row[c] for c, row in listed.items()), sum(r.total() for r in listed.values())
     mean = sum(shares.values()) / len(shares)
     print(f"Accuracy: {right / total:.1%} ({right:,} of {total:,}); mean over classes: {mean:.1%}")
     if unlisted:
         print(f"Not counted, since the classifier has no such class: {some(unlisted)}")
+
+
+def _print_kept(
+    probability: np.ndarray,
+    right: np.ndarray,
+    review: np.ndarray,
+    shortfall: str,
+    wanted: float | None,
+) -> None:
+    order = np.argsort(-probability, kind="stable")
+    sizes = dict.fromkeys(-(-len(order) * tenths // 10) for tenths in range(10, 0, -1))
+    rows = (
+        (
+            f"{n / len(order):.0%}",
+            f"{n:,}",
+            f"{probability[order[n - 1]]:.3f}",
+            f"{right[order[:n]].mean():.1%}",
+        )
+        for n in sizes
+    )
+    print("If only the surest images are kept:")
+    print_table(("kept", "images", "from probability", "accuracy"), rows, words=0)
+    if wanted is not None and review.all():
+        print(shortfall or f"--min-accuracy {wanted:g} keeps none of them.")
+    elif wanted is not None:
+        print(
+            f"--min-accuracy {wanted:g} keeps {np.mean(~review):.0%} of them, "
+            f"with an accuracy of {right[~review].mean():.1%}."
+        )
 
 
 def _print_worst_confusions(counts: Counts) -> None:

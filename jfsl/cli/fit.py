@@ -36,30 +36,30 @@ def run(support: Sequence[Path], output: Path, classes: str, **options: Any) -> 
         features = read_blocks(dataset, spelled_out(choices.extractors or ()))
         names = [f"row {example}" for example in examples]
         del dataset  # It holds a second copy of the features.
-        model, groups, held_out = fit_features(features, labels, choices)
+        model = fit_features(features, labels, choices)
     else:
         given, names = dataset.groups_of(examples), list(map(str, examples))
-        model, groups, held_out = fit_images(examples, labels, choices, given)
+        model = fit_images(examples, labels, choices, given)
         if copies := describe_copies(model.example_keys, examples):
             print(copies)
     saved.save(model, output)
-    _print_classes(model, held_out)
-    _print_accuracy(model, groups, held_out)
-    if held_out:
-        _print_suspects(model, held_out, names)
+    _print_classes(model, model.review)
+    _print_accuracy(model, model.review)
+    if model.review:
+        _print_suspects(model, model.review, names)
     _print_shares(model)
     print(f"Saved {output}")
 
 
 def _print_classes(model: Model, held_out: Review | None) -> None:
-    rows = []
+    rows, guesses = [], held_out.guesses if held_out else np.zeros(0)
     for index, (label, count) in enumerate(zip(model.classes, model.counts, strict=True)):
-        right = held_out.guesses[held_out.labels == index] == index if held_out else ()
+        right = guesses[held_out.labels == index] == index if held_out else ()
         rows.append((label, count, f"{sum(right)} of {len(right)}" if len(right) else "-"))
     print_table(("class", "examples", "right when held out"), rows)
 
 
-def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -> None:
+def _print_accuracy(model: Model, held_out: Review | None) -> None:
     if not model.counts.any():
         return print("There is no held-out accuracy without examples. Test it with jfsl evaluate.")
     if held_out is None or model.held_out is None:
@@ -73,8 +73,11 @@ def _print_accuracy(model: Model, groups: np.ndarray, held_out: Review | None) -
         f"Held-out accuracy: {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; the mean over "
         f"classes, on {len(held_out.rows):,} examples; chance is {1 / len(model.classes):.1%})"
     )
+    if accuracy - held_out.accuracy >= 0.01:
+        print(f"The table's fits, which each lacked some examples, scored {held_out.accuracy:.1%}.")
     if not model.counts.all():
         print("That figure covers only the classes that have examples.")
+    groups = model.examples.groups if model.examples else ()
     if related := len(groups) - len(np.unique(groups)):
         print(f"{related:,} example(s) are related to others, and were held out with them.")
 
@@ -84,8 +87,8 @@ def _print_suspects(model: Model, held_out: Review, names: Sequence[str]) -> Non
         (
             names[held_out.rows[place]],
             model.classes[held_out.labels[place]],
-            model.classes[held_out.guesses[place]],
-            f"{held_out.guess_probabilities[place]:.0%}",
+            model.classes[held_out.chances[place].argmax()],
+            f"{held_out.chances[place].max():.0%}",
         )
         for place in held_out.suspects
     ]

@@ -14,8 +14,18 @@ def check_output(path: Path | None, kind: str, is_ours: Callable[[Path], bool]) 
         return
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
         raise InputError(f"{path} exists and is not {kind} from jfsl. Choose another name.")
-    if as_url(path):
-        return
+    if not as_url(path):
+        _check_writable(path)
+
+
+def check_folder(folder: Path | None) -> None:
+    if folder and folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    if folder:
+        _check_writable(folder / "photos")
+
+
+def _check_writable(path: Path) -> None:
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

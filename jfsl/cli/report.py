@@ -9,7 +9,6 @@ import numpy as np
 from jfsl.cli.outputs import check_output, starts_with
 from jfsl.evaluation.results import Result, Tables
 from jfsl.report import page, stored
-from jfsl.report.exports import LATEX_OPENING, MARKDOWN_OPENING
 from jfsl.storage.files import write_bytes
 from jfsl.storage.paths import as_path
 
@@ -22,8 +21,7 @@ def run(workdirs: Sequence[str], output: str | None) -> None:
     target = as_path(output) if output else default
     if target.suffix != ".html":
         target /= "report.html"
-    openings = {".html": page.OPENING, ".md": MARKDOWN_OPENING, ".tex": LATEX_OPENING}
-    for suffix, opening in openings.items():
+    for suffix, opening in page.OPENINGS.items():
         check_output(target.with_suffix(suffix), "a report", starts_with(opening))
     runs = {name: stored.load(folder) for name, folder in folders.items()}
     tables: Tables = {}
@@ -35,7 +33,7 @@ def run(workdirs: Sequence[str], output: str | None) -> None:
     results = _merged({name: results for name, (results, _) in runs.items()})
     for suffix, text in page.render(results, tables).items():
         write_bytes(target.with_suffix(suffix), text.encode(errors="replace"))
-    print(f"Wrote {target}, and its tables as {target.stem}.md and {target.stem}.tex")
+    print(f"Wrote {target}, and beside it {target.stem}.md, .tex and .bib")
 
 
 def _merged(runs: dict[str, list[Result]]) -> list[Result]:

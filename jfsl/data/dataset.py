@@ -12,15 +12,15 @@ from jaxtyping import Float, Int
 
 BlockReader = Callable[[Sequence[Any]], Float[np.ndarray, "example dim"]]
 
+SPLITS = ("train", "valid", "test")
+
 
 class BlockSpec(NamedTuple):
     """What a block's extractor says of itself. See `Extractor`."""
 
     trusted: bool = False
     trained_on: str = ""
-    text_tower: str = (
-        ""  # The extractor whose embeddings of text these features can be compared with.
-    )
+    text_tower: str = ""  # The extractor whose embeddings of text these can be compared with.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Dataset:
     groups: Mapping[Any, str] = dataclasses.field(default_factory=dict)  # Of related examples.
     specs: Mapping[str, BlockSpec] = dataclasses.field(default_factory=dict)  # By block.
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of numbered classes.
+    # An example's split or nothing, from its class's name and its own.
+    split_of: Callable[[str, str], str] = lambda label, name: ""
 
     @classmethod
     def of(cls, name: str, listing: Iterable[tuple[str, str, Any]], **fields: Any) -> "Dataset":
@@ -95,13 +97,17 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _seeded_subset(items: Mapping[str, Any], count: int, seed: str) -> Mapping[str, Any]:
-    if not 0 < count < len(items):
-        return items
+def seeded_order(names: Iterable[str], seed: str) -> list[str]:
+    """Ranking by a hash of the name keeps the order steady when other files come and go."""
 
-    # Ranking by a hash of the name keeps the subset steady when other files come and go.
     def rank(name: str) -> bytes:
         return hashlib.sha256(canonical(f"{seed}/{name}").encode(errors="replace")).digest()
 
-    kept = set(sorted(items, key=rank)[:count])
+    return sorted(names, key=rank)
+
+
+def _seeded_subset(items: Mapping[str, Any], count: int, seed: str) -> Mapping[str, Any]:
+    if not 0 < count < len(items):
+        return items
+    kept = set(seeded_order(items, seed)[:count])
     return {name: item for name, item in items.items() if name in kept}

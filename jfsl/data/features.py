@@ -39,12 +39,16 @@ class Block(np.ndarray):
 class Features(dict[str, np.ndarray]):
     """One array per extractor, with a row per image."""
 
-    def save(self, path: str | os.PathLike[str], labels: Any = None) -> None:
-        """Writes an .npz that keeps the specs. With labels, sweeps and `fit` take it."""
+    def save(self, path: str | os.PathLike[str], labels: Any = None, splits: Any = None) -> None:
+        """Writes an .npz that keeps the specs. With labels, sweeps and `fit` take it.
+
+        `splits` has train, valid or test for each row, and serves the sampler `split`.
+        """
         specs = {name: spec._asdict() for name, spec in specs_of(self).items()}
         arrays: dict[str, Any] = {SPECS: [json.dumps({"version": SPECS_VERSION, "specs": specs})]}
-        if labels is not None:
-            arrays["labels"] = np.asarray(np.asarray(labels).tolist())  # Objects would be pickled.
+        for name, column in {"labels": labels, "splits": splits}.items():
+            if column is not None:
+                arrays[name] = np.asarray(np.asarray(column).tolist())  # Objects would be pickled.
         with atomic_write(as_path(path)) as file:
             np.savez(file, allow_pickle=False, **self, **arrays)
 

@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jfsl.data.dataset import canonical
 from jfsl.data.readers import sheets
@@ -16,8 +17,19 @@ _COLUMNS = {
     "label": ("labels", "class", "class name", "category", "name"),
     "description": ("descriptions", "prompt", "prompts", "text"),
 }
+
+
+class Wording(NamedTuple):
+    """Prompts, once they have been read."""
+
+    templates: list[str]
+    described: dict[str, list[str]]  # By each class's readable name.
+
+
 # One template or several, each class's descriptions, or a CSV file of those.
-Prompts = str | os.PathLike[str] | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+Prompts = (
+    str | os.PathLike[str] | Sequence[str] | Mapping[str, str | Sequence[str]] | Wording | None
+)
 
 
 def readable(name: object) -> str:
@@ -33,8 +45,9 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for row in rows for name in row if name.strip()]
 
 
-def texts_of(classes: Sequence[str], prompts: Prompts, names: Mapping[str, str]) -> list[list[str]]:
-    """Each class's texts. `names` are for labels that are only numbers."""
+def read_prompts(prompts: Prompts) -> Wording:
+    if isinstance(prompts, Wording):
+        return prompts
     given = [prompts] if isinstance(prompts, str | os.PathLike) else prompts or ()
     described: dict[str, list[str]] = {}
     templates = []
@@ -56,6 +69,12 @@ def texts_of(classes: Sequence[str], prompts: Prompts, names: Mapping[str, str])
             )
     for label, texts in given.items() if isinstance(given, Mapping) else ():
         described[readable(label)] = [texts] if isinstance(texts, str) else list(texts)
+    return Wording(templates, described)
+
+
+def texts_of(classes: Sequence[str], prompts: Prompts, names: Mapping[str, str]) -> list[list[str]]:
+    """Each class's texts. `names` are for labels that are only numbers."""
+    templates, described = read_prompts(prompts)
     own = [(readable(label), readable(names.get(label, label))) for label in classes]
     _check_described(described, own)
     return [

@@ -13,8 +13,7 @@ from PIL import Image
 
 from jfsl.data.benchmarks import named, synthetic
 from jfsl.data.benchmarks.catalogue import DATASETS
-from jfsl.data.benchmarks.splits import SPLITS
-from jfsl.data.dataset import Dataset
+from jfsl.data.dataset import SPLITS, Dataset
 from jfsl.data.examples import Crop, Edited, ImageSource, Member
 from jfsl.data.prompts import readable
 from jfsl.data.readers import sheets, stored, tfds
@@ -74,11 +73,13 @@ def open_path(path: Path, known: Collection[str] = ()) -> Dataset:
     A class that reads as just one of those `known`, as `sweet_pea` does, takes that spelling.
     """
     dataset, spellings = _open_path(path, known), collections.defaultdict(list)
+    if not known:
+        return dataset
     for name in known:
         spellings[readable(name)].append(name)
     matches = {name: spellings.get(readable(name), ()) for name in dataset.classes}
     names = [own[0] if len(own) == 1 else name for name, own in matches.items()]
-    if not known or len(set(names)) < len(names):
+    if len(set(names)) < len(names):
         return dataset
     classes = dict(zip(names, dataset.classes.values(), strict=True))
     return dataclasses.replace(dataset, classes=classes)
@@ -95,10 +96,11 @@ def _open_path(path: Path, known: Collection[str]) -> Dataset:
             f"{path} is not a folder, a CSV of labels or an .npz of features. Unpack archives, and "
             "put a pattern in quotes."
         )
-    blocks, labels, specs = stored.load_npz(path)
-    if labels is None:
+    blocks, columns, specs = stored.load_npz(path)
+    if "labels" not in columns:
         raise InputError(f"{path} has no array named 'labels'.")
-    return dataclasses.replace(stored.from_arrays(path.stem, blocks, labels), specs=specs)
+    dataset = stored.from_arrays(path.stem, blocks, columns["labels"], columns.get("splits"))
+    return dataclasses.replace(dataset, specs=specs)
 
 
 def open_paths(paths: Sequence[Path], known: Collection[str] = ()) -> Dataset:

@@ -1,6 +1,5 @@
 """Runs a sweep's cells, recording every episode under a key of all that decides it."""
 
-import functools
 import hashlib
 import itertools
 import operator
@@ -42,7 +41,7 @@ class Cell:
         self.table = table = table.for_learner(learner)
         self._content = table.content_keys()
         self.methods = [method for method in sweep.methods if method.learner == learner]
-        self.title = f"{', '.join(method.name for method in self.methods)} at {setting}"
+        self.title = f"{', '.join(method.title for method in self.methods)} at {setting}"
         self.error, self._left_out = "", 0
         self._episode_keys: list[bytes] = []
         self._runners: dict[Learner, PaddedRunners] = {}
@@ -55,6 +54,8 @@ class Cell:
             self.error = located(error)
         # Either form of the learner may compute a record, so an edit of either changes the key.
         self.key = b"".join(runners.key for runners in self._runners.values())
+        if len(table.validation):
+            self.key += digest(self._content[table.validation], table.classes[table.validation])
         self._folder = records / f"v{RECORDS_VERSION}" / digest(self.key, table.block_keys).hex()
 
     def compute(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
@@ -74,13 +75,9 @@ class Cell:
         return {method: list(self._results(method, rows)) for method in self.methods}
 
     def _trace(self, form: Learner) -> PaddedRunners:
-        first, table = self.methods[0], self.table
-        name = f"{first.name} of {form.input}" if first.built_in else ""
-        sizes, widths = tuple(self.sweep.dataset.sizes.tolist()), tuple(table.widths.items())
-        kinds = table.trusted, frozenset(table.texts)
-        # A user's own learner may close over values that have changed since.
-        make = _runners if first.built_in else _runners.__wrapped__
-        return make(form, widths, self.setting, sizes, name, *kinds, programs.settings())
+        first, example = self.methods[0], self.setting.sample(self.sweep.dataset.sizes, 0, range(1))
+        name = first.identity and f"{first.identity} of {form.input}"
+        return PaddedRunners(form, self.table, self.setting, example, name)
 
     def _record(self, loader: Loader, leaks: Leaks, compiler: programs.Compiler) -> None:
         """Stores the runner's outcomes, with each episode's seconds as a last column."""
@@ -138,9 +135,10 @@ class Cell:
         else:
             names = learner.variants or [method.name]
             columns = {(name, blocks): column for column, name in enumerate(names)}
-        selection = {}
+        fits = len(blocks) + len(ENSEMBLES) if learner.per_block else len(columns)
+        selection, open_set = {}, bool(self.setting.unknown) and rows is not None
         if learner.selection and rows is not None:
-            selection = self._by_block(rows[:, len(columns) : -1])
+            selection = self._by_block(rows[:, fits * (1 + open_set) : -1])
         episodes, block_keys = digest(b"".join(self._episode_keys)), self.table.block_keys
         for (name, extractors), column in columns.items():
             computation: tuple[object, ...] = self.key, block_keys
@@ -158,7 +156,15 @@ class Cell:
                 seconds=0 if rows is None else float(rows[:, -1].sum()),
                 transductive=learner.transductive,
                 class_names=learner.reads_names,
-                subset=sweep.dataset.subset,
+                adapts=learner.adapts,
+                sampler=self.setting.sampler,
+                imbalance=self.setting.imbalance,
+                unknown=self.setting.unknown,
+                aurocs=100 * rows[:, fits + column] if rows is not None and open_set else None,
+                remark=self.setting.remark(sweep.dataset),
+                settings=method.settings,
+                searched_on=method.searched_on,
+                subset=f"{sweep.dataset.subset} {self.setting.subset}".strip(),
                 classes=len(sweep.dataset.classes),
                 images=int(sweep.dataset.sizes.sum()),
                 sampling_key=sweep.sampling_key,
@@ -180,22 +186,6 @@ class Cell:
         return dict(zip(widths, parts, strict=True))
 
 
-@functools.lru_cache(32)
-def _runners(
-    learner: Learner,
-    widths: tuple[tuple[str, int], ...],
-    setting: Setting,
-    sizes: tuple[int, ...],
-    name: str,
-    trusted: frozenset[str],
-    with_text: frozenset[str],
-    *causes: object,
-) -> PaddedRunners:
-    """A later call gets the same functions, for which a compiler may still have the programs."""
-    example = setting.sample(np.array(sizes), 0, range(1))
-    return PaddedRunners(learner, dict(widths), setting, example, name, trusted, with_text)
-
-
 def cells_of(sweep: Sweep, table: FeatureTable, records: Path) -> list[Cell]:
     learners = dict.fromkeys(method.learner for method in sweep.methods)
     table = with_texts(table, sweep)
@@ -213,7 +203,7 @@ def compute(cells: Sequence[Cell], compiler: programs.Compiler) -> None:
             twin, alike = learner.on_products, list(group)
             table = alike[0].table
             form = twin if twin and grams_pay(twin, table, cost) else learner
-            loader = Loader(form, table, cost, compiler, alike[0].methods[0].built_in)
+            loader = Loader(form, table, cost, compiler, alike[0].methods[0].identity)
             for cell in (cell for cell in alike if not cell.error):
                 cell.compute(loader, leaks, compiler)
     for cell, *errors in zip(cells, *cluster.gather([c.error for c in cells]), strict=True):

@@ -2,14 +2,14 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jfsl.data import examples
 from jfsl.data.dataset import Dataset
-from jfsl.data.samplers.episodes import Episodes, Setting, WholeClasses
+from jfsl.data.samplers.episodes import LEFT_OUT, UNKNOWN, Episodes, Setting, WholeClasses
 from jfsl.errors import InputError
 from jfsl.evaluation.sweep import Sweep
 from jfsl.evaluation.table import FeatureTable
@@ -32,15 +32,17 @@ class Leaks:
         self._kinds = [own for own in numbered if own.max() + 1 < len(own)]
 
     def without(self, setting: Setting, page: Episodes) -> tuple[Episodes, int]:
-        """Marks and counts those queries. An episode that has no others is dropped."""
+        """Marks and counts those queries. An episode with none of a kind left is dropped."""
         leaks = self._trained_on[page.queries]
         for kind in self._kinds:
             leaks |= _in_support(kind, page)
         leaks &= page.query_mask
         if isinstance(setting, WholeClasses) or not leaks.any():  # Its queries are placeholders.
             return page, 0
-        marked = page._replace(query_labels=np.where(leaks, -1, page.query_labels))
-        return marked.take((page.query_mask & ~leaks).any(1)), int(leaks.sum())
+        marked = page._replace(query_labels=np.where(leaks, LEFT_OUT, page.query_labels))
+        scored = (page.query_mask & (marked.query_labels >= 0)).any(1)
+        scored &= (marked.query_labels == UNKNOWN).any(1) == bool(setting.unknown)
+        return marked.take(scored), int(leaks.sum())
 
 
 def _in_support(kind: Int[np.ndarray, " row"], page: Episodes) -> Bool[np.ndarray, "episode query"]:
@@ -64,6 +66,13 @@ def _pictures(sweep: Sweep, table: FeatureTable) -> np.ndarray:
         pixels = np.asarray(examples.decode(source, examples.load(source), None))
         keys[same] = int.from_bytes(digest(pixels)[:8])
     return keys
+
+
+def shared_classes(first: Collection[str], second: Collection[str], same: bool) -> list[str]:
+    """Names alone may coincide, so they count only in the `same` dataset, or if most do."""
+    shared = sorted(set(first) & set(second))
+    words = [name for name in shared if not name.isdigit()]
+    return shared if same or 2 * len(words) >= min(len(first), len(second)) else []
 
 
 def seen_classes(dataset: Dataset, trained_on: Mapping[str, str], allowed: bool) -> Sequence[str]:

@@ -1,7 +1,6 @@
 """Gives a learner its input for a chunk of episodes, by the cheapest route that fits in memory."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jfsl.data.samplers.episodes import Episodes
 from jfsl.evaluation.table import FeatureTable
-from jfsl.learners.base import Blocks, Learner, Texts
+from jfsl.learners.base import Blocks, Extras, Learner, Texts, Validation
 from jfsl.runtime import devices, host, programs
 
 Rows = Int[Array, " image"]
@@ -29,12 +28,17 @@ def from_blocks(
 ) -> tuple[PyTree, PyTree]:
     """One episode's input, from transformed blocks."""
     own, others = (tuple(_take(block, rows) for block in blocks) for rows in (support, queries))
-    return learner.present(own, own), learner.present(others, own)
+    return _inputs(learner, own, others)
+
+
+def _inputs(learner: Learner, own: Blocks, others: Blocks) -> tuple[PyTree, PyTree]:
+    """Queries have no augmented views."""
+    return learner.present(own, own), learner.present(others[:1] if learner.views else others, own)
 
 
 def _from_rows(learner: Learner, support: Blocks, queries: Blocks) -> tuple[PyTree, PyTree]:
     own, others = (tuple(map(learner.transform, blocks)) for blocks in (support, queries))
-    return learner.present(own, own), learner.present(others, own)
+    return _inputs(learner, own, others)
 
 
 class _Products(NamedTuple):
@@ -69,7 +73,10 @@ def grams_pay(learner: Learner, table: FeatureTable, cost: int) -> bool:
 
 
 class Loader:
-    """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk."""
+    """Holds a dataset's Gram matrices or its features on the device, or else reads per chunk.
+
+    A learner of ours has a `name`, under which its programs are kept.
+    """
 
     def __init__(
         self,
@@ -77,7 +84,7 @@ class Loader:
         table: FeatureTable,
         cost: int,
         compiler: programs.Compiler,
-        built_in: bool = False,
+        name: str = "",
     ):
         self.learner, self._table, self._compiler = learner, table, compiler
         self._use_grams = grams_pay(learner, table, cost)
@@ -85,9 +92,11 @@ class Loader:
         self.resident = self._use_grams or fits
         self._held: Blocks = ()
         self._texts = devices.replicate(tuple(map(table.texts.get, table.widths)))
-        self._take_texts = _spread_take()
         route = _from_grams if self._use_grams else from_blocks if fits else _from_rows
-        self.gather = (_batched if built_in else _batched.__wrapped__)(route, learner)
+        axes = (None, 0, 0) if self.resident else (0, 0)
+        batched = jax.vmap(functools.partial(route, learner), axes)
+        self.gather = devices.spread(batched, shared=int(self.resident))
+        self._name = name and f"{name} of {learner.input}, by {route.__name__}"
 
     def bytes_per_episode(self, images: int) -> int:
         """The memory that gathering takes, besides the learner's input itself."""
@@ -101,7 +110,7 @@ class Loader:
         if not devices.on_cpu():  # Reading takes longer than all that an accelerator does with it.
             held = host.in_threads(self._read_whole, self._table.widths, min(host.cores(), 4))
         if self._use_grams:
-            held = (self._compiler(_gram, block) for block in held)
+            held = (self._compiler(_gram, block, key="gram") for block in held)
             if self.learner.input == "products":
                 held = [functools.reduce(self._add, held)]
         self._held = _settled(devices.replicate(tuple(held)))
@@ -112,18 +121,25 @@ class Loader:
     def __call__(self, support: np.ndarray, queries: np.ndarray) -> PyTree:
         """A chunk's inputs, for `unpack`."""
         if self.resident:
-            return self._compiler(self.gather, self._held, support, queries)
-        return self._compiler(self.gather, self._read(support), self._read(queries))
+            return self._compiler(self.gather, self._held, support, queries, key=self._name)
+        return self._compiler(self.gather, self._read(support), self._read(queries), key=self._name)
 
-    def texts(self, chunk: Episodes) -> Texts:
-        """The embeddings of each episode's classes, if the learner reads them."""
-        if not self.learner.reads_names:
-            return ()
+    def extras(self, chunk: Episodes) -> Extras:
+        """Each episode's texts and validation images, if the learner takes them."""
+        texts = self._texts_of(chunk) if self.learner.reads_names else ()
+        if not len(rows := self._table.validation):
+            return Extras(texts)
+        rows = np.broadcast_to(rows, (len(chunk.seeds), len(rows)))
+        labels = self._table.classes[rows].astype(np.int32)
+        return Extras(texts, Validation(self(chunk.support, rows)[1], labels))
+
+    def _texts_of(self, chunk: Episodes) -> Texts:
         classes = np.zeros(chunk.class_mask.shape, np.int32)
         episode, place = np.nonzero(chunk.support_mask)
         labels, rows = chunk.support_labels[episode, place], chunk.support[episode, place]
         classes[episode, labels] = self._table.classes[rows]
-        return self._compiler(self._take_texts, self._texts, classes)
+        take = devices.spread(lambda own, rows: jax.tree.map(lambda t: t[rows], own), shared=1)
+        return self._compiler(take, self._texts, classes, key="texts")
 
     def _read(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         read = self._table.read
@@ -133,22 +149,11 @@ class Loader:
 
     def _read_whole(self, name: str) -> Array:
         block = self._table.read(name, np.arange(self._table.rows))
-        return _settled(self._compiler(self.learner.transform, block))
+        key = self._name and f"transform of {self._name}"
+        return _settled(self._compiler(self.learner.transform, block, key=key))
 
     def _add(self, total: Array, gram: Array) -> Array:
-        return _settled(self._compiler(jnp.add, total, gram))
-
-
-@functools.lru_cache(8)
-def _batched(route: Callable[..., PyTree], learner: Learner) -> Callable[..., PyTree]:
-    shared = int(route is not _from_rows)
-    batched = jax.vmap(functools.partial(route, learner), in_axes=(*[None] * shared, 0, 0))
-    return devices.spread(batched, shared)
-
-
-@functools.cache
-def _spread_take() -> Callable[..., PyTree]:
-    return devices.spread(lambda tables, rows: jax.tree.map(lambda t: t[rows], tables), shared=1)
+        return _settled(self._compiler(jnp.add, total, gram, key="add"))
 
 
 def _settled(arrays: PyTree) -> PyTree:

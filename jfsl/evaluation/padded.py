@@ -1,6 +1,6 @@
 """Runs episodes of many sizes in a few programs, each at the smallest padding that holds it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float, Int, PyTree
@@ -8,7 +8,8 @@ from jaxtyping import Float, Int, PyTree
 from jfsl.data.samplers.episodes import Episodes, Padding, Setting
 from jfsl.evaluation.loader import Loader
 from jfsl.evaluation.runner import Runner
-from jfsl.learners.base import Learner, Task
+from jfsl.evaluation.table import FeatureTable
+from jfsl.learners.base import Learner
 from jfsl.runtime import devices, programs
 
 Outcomes = tuple[Int[np.ndarray, " episode"], Float[np.ndarray, "episode column"]]
@@ -20,12 +21,10 @@ class PaddedRunners:
     def __init__(
         self,
         learner: Learner,
-        widths: Mapping[str, int],
+        table: FeatureTable,
         setting: Setting,
         example: Episodes,
         name: str = "",
-        trusted: frozenset[str] = frozenset(),
-        with_text: frozenset[str] = frozenset(),
     ) -> None:
         # Padding would sway such a learner's answers, so it gets a program per number of queries.
         self._unpadded = learner.transductive and not learner.takes_query_mask
@@ -33,12 +32,10 @@ class PaddedRunners:
         for padding in setting.paddings:
             alike: dict[str, list[int]] = {}
             for ways in padding.ways:
-                params = learner.params(Task(ways, tuple(widths), trusted))
+                params = learner.params(table.task(ways))
                 alike.setdefault(repr(params), []).append(ways)
             for served in alike.values():
-                runner = Runner(
-                    learner, widths, served[0], example.trim(padding), name, trusted, with_text
-                )
+                runner = Runner(learner, table, served[0], example.trim(padding), name)
                 self._runners.append((padding, served, runner))
         self.key = b"".join(runner.key for *_, runner in self._runners)
 

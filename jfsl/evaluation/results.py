@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jfsl.data.samplers import setting_of
 from jfsl.data.samplers.episodes import Setting
-from jfsl.data.samplers.variable import Variable
 
 Tables = dict[str, list[dict[str, Any]]]  # A study's findings: rows, under their file's name.
 
@@ -19,12 +19,24 @@ def half_interval(values: Float[np.ndarray, " episode"]) -> float:
     return float(1.96 * values.std() / len(values) ** 0.5)
 
 
+def students_half_interval(values: Float[np.ndarray, " episode"]) -> float:
+    """The same by Student's t, which also holds for a few episodes. One alone has none."""
+    from scipy.special import stdtrit  # It is slow to import.
+
+    freedom = len(values) - 1
+    return float(stdtrit(freedom, 0.975) * values.std() / freedom**0.5) if freedom else 0.0
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
     """One method on one dataset and setting.
 
     Attributes:
         accuracy, ci95: The mean accuracy in percent, and half of its 95% interval.
+        auroc, aurocs: With unknown classes, the area under the ROC curve for telling those from
+            the known ones, in percent, and each episode's. Otherwise they are None.
+        settings, searched_on: The method's settings that are not its defaults, and the validation
+            data on which they were chosen, if any.
         ways, shots: Both are 0 where they vary, as in Meta-Dataset's episodes.
         accuracies: Each episode's accuracy in percent. Methods see the same episodes, so these
             can be compared in pairs.
@@ -65,7 +77,19 @@ class Result:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `told_apart`.
     variant: str = ""
     class_names: bool = False
+    adapts: bool = False
+    sampler: str = "fixed"
+    imbalance: float = 0.0
+    unknown: int = 0
+    aurocs: Float[np.ndarray, " episode"] | None = None
+    settings: str = ""
+    searched_on: str = ""
+    remark: str = ""  # What a reader may not expect of its episodes.
     run: str = ""  # Set only where several runs disagree.
+
+    def __post_init__(self) -> None:
+        if not self.ways:
+            object.__setattr__(self, "sampler", "meta_dataset")
 
     @property
     def episodes(self) -> int:
@@ -77,7 +101,12 @@ class Result:
 
     @property
     def ci95(self) -> float:
-        return half_interval(self.accuracies)
+        few = self.sampler == "split"  # Its papers draw about three episodes.
+        return (students_half_interval if few else half_interval)(self.accuracies)
+
+    @property
+    def auroc(self) -> float | None:
+        return None if self.aurocs is None else float(self.aurocs.mean())
 
     @property
     def cell(self) -> str:
@@ -86,7 +115,8 @@ class Result:
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.ways, self.shots, self.queries) if self.ways else Variable()
+        sizes = self.ways, self.shots, self.queries
+        return setting_of(self.sampler, *sizes, self.imbalance, self.unknown)
 
     @property
     def label(self) -> tuple[object, ...]:
@@ -96,6 +126,8 @@ class Result:
             self.queries,
             self.subset,
             self.head_settings,
+            self.settings,
+            self.searched_on,
             self.precision,
             self.variant,
         )
@@ -105,7 +137,9 @@ class Result:
         """Why this result cannot be reported, or nothing."""
         if self.error:
             return f"{self.cell} failed: {self.error}"
-        bad = np.flatnonzero(np.isnan(self.accuracies))
+        bad = np.flatnonzero(
+            np.isnan(self.accuracies + (0 if self.aurocs is None else self.aurocs))
+        )
         if not len(bad):
             return ""
         return (

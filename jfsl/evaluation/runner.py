@@ -2,16 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jfsl.data.samplers.episodes import Episodes
+from jfsl.data.samplers.episodes import LEFT_OUT, UNKNOWN, Episodes
+from jfsl.evaluation import metrics
 from jfsl.evaluation.loader import Loader, from_blocks, unpack
-from jfsl.learners.base import Blocks, Learner, Mask, Task, Texts
+from jfsl.evaluation.table import FeatureTable
+from jfsl.learners.base import Blocks, Extras, Learner, Mask, Task, Validation
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.runtime import devices, host, programs
 from jfsl.runtime.hashing import digest
@@ -31,37 +33,34 @@ class Runner:
     """A learner on episodes of one shape.
 
     Each episode gives one row of `outcomes`: an accuracy per result, which is NaN if any score was
-    not finite, and then the learner's selection if it has one. A learner has one result, one per
-    variant, or one per block followed by one per ensemble.
+    not finite. With unknown classes, an AUROC per result follows, and then the learner's selection
+    if it has one. A learner has one result, one per variant, or one per block followed by one per
+    ensemble.
 
-    A learner of ours has a `name`, under which what tracing it revealed is remembered.
+    A learner of ours has a `name`, under which its programs and what tracing it revealed are kept.
     """
 
     def __init__(
         self,
         learner: Learner,
-        widths: Mapping[str, int],
+        table: FeatureTable,
         ways: int,
         example: Episodes,
         name: str = "",
-        trusted: frozenset[str] = frozenset(),
-        with_text: frozenset[str] = frozenset(),
     ) -> None:
-        self._learner, self._widths = learner, widths
-        self._params = learner.params(Task(ways, tuple(widths), trusted))
+        self._learner, self._widths = learner, table.widths
+        self._params = learner.params(table.task(ways))
         self.weights = devices.replicate(learner.weights)
         episode = example.take(0)
         self._images = len(episode.support) + len(episode.queries)
-        shapes = {
-            n: jax.ShapeDtypeStruct((len(episode.class_mask), widths[n]), np.float32)
-            for n in with_text
-        }
-        self._texts = tuple(map(shapes.get, widths)) if learner.reads_names else ()
-        causes = (name, self._params, sorted(with_text), widths, [field.shape for field in episode])
+        self._open_set = bool((episode.query_labels == UNKNOWN).any())
+        self._extras = _extras(learner, table, len(episode.class_mask))
+        shapes = [field.shape for field in episode]
+        causes = name, self._params, table.widths, shapes, self._extras, self._open_set
         key, self._in_turn, self._bytes = remembered(
             lambda: self._trace(episode), *causes, programs.settings()
         )
-        self.key = bytes.fromhex(key)
+        self.key, self._kept_as = bytes.fromhex(key), name and f"{key} {self._in_turn}"
         self.solve_chunk = devices.spread(self._solve, shared=1)
 
     def _trace(self, episode: Episodes) -> tuple[str, bool, int]:
@@ -69,19 +68,20 @@ class Runner:
         blocks = tuple(shape((self._images, width), np.float32) for width in self._widths.values())
 
         def from_features(
-            blocks: Blocks, episode: PyTree, weights: PyTree, texts: Texts
+            blocks: Blocks, episode: PyTree, weights: PyTree, extras: Extras
         ) -> tuple[Array, PyTree]:
             blocks = tuple(learner.transform(block) for block in blocks)
             inputs = from_blocks(learner, blocks, episode.support, episode.queries)
-            state = self._fit(weights, inputs[0], episode, texts)
+            state = self._fit(weights, inputs[0], episode, extras)
             return self._judge(weights, state, inputs[1], episode), (
                 inputs,
+                extras,
                 [state] * _STATE_COPIES,
             )
 
         # The program itself identifies the learner, so any edit that matters changes the key.
         lowered = programs.lower(
-            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights), self._texts
+            from_features, blocks, episode, jax.eval_shape(lambda: learner.weights), self._extras
         )
         held = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(lowered.out_info[1]))
         # In jaxlib 0.10 a batched LAPACK call blocks its thread until others have done the work.
@@ -107,9 +107,9 @@ class Runner:
                 self.weights,
                 loader(chunk.support, chunk.queries),
                 chunk,
-                loader.texts(chunk),
+                loader.extras(chunk),
             )
-            program = compiler.compiled(self.solve_chunk, *arguments)
+            program = compiler.compiled(self.solve_chunk, *arguments, key=self._kept_as)
             if size > 1:  # Only the compiler knows what the activations take.
                 programs.check_fits(program, budget // workers)
             return np.asarray(program(*arguments))[: count - start]
@@ -143,9 +143,9 @@ class Runner:
         return math.ceil(most / math.ceil(most / largest)), workers
 
     def _solve(self, weights: PyTree, *chunk: PyTree) -> Array:
-        def outcome(inputs: tuple[PyTree, Episodes, Texts]) -> Array:
-            (support, queries), (episode, texts) = unpack(self._learner, inputs[0]), inputs[1:]
-            state = self._fit(weights, support, episode, texts)
+        def outcome(inputs: tuple[PyTree, Episodes, Extras]) -> Array:
+            (support, queries), (episode, extras) = unpack(self._learner, inputs[0]), inputs[1:]
+            state = self._fit(weights, support, episode, extras)
             return self._judge(weights, state, queries, episode)
 
         return jax.lax.map(outcome, chunk) if self._in_turn else jax.vmap(outcome)(chunk)
@@ -153,27 +153,40 @@ class Runner:
     def _arguments(self, weights: PyTree) -> PyTree:
         return self._params if weights is None else weights
 
-    def _fit(self, weights: PyTree, support: PyTree, episode: PyTree, texts: Texts) -> PyTree:
+    def _fit(self, weights: PyTree, support: PyTree, episode: PyTree, extras: Extras) -> PyTree:
         key = jax.random.wrap_key_data(episode.seeds, impl="threefry2x32")
         mask = Mask(episode.support_mask, episode.class_mask)
         return self._learner.fitted(
-            self._arguments(weights), key, support, episode.support_labels, mask, texts
+            self._arguments(weights), key, support, episode.support_labels, mask, extras
         )
 
     def _judge(self, weights: PyTree, state: PyTree, queries: PyTree, episode: PyTree) -> Array:
         learner, params, real = self._learner, self._arguments(weights), episode.query_mask
         padded = Task(len(episode.class_mask), tuple(self._widths))
-        scores = learner.scores(params, state, queries, real, padded)
+        scores, confidence = learner.scores(params, state, queries, real, padded)
         scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
         scores = jnp.where(episode.class_mask, scores, -jnp.inf)
         if learner.per_block:
             scores = jnp.vstack(
                 [scores, *(combine(scores)[None] for combine in ENSEMBLES.values())]
             )
-        right = jnp.where(
-            jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == episode.query_labels
-        )
-        scored = real & (episode.query_labels >= 0)
-        accuracies = jnp.where(scored, right, 0).sum(-1) / scored.sum()
+        labels = jnp.where(real, episode.query_labels, LEFT_OUT)
+        columns = [metrics.accuracy(scores, labels)]
+        if self._open_set:
+            own = metrics.log_odds(scores) if confidence is None else confidence
+            columns.append(jnp.broadcast_to(metrics.auroc(own, labels), columns[0].shape))
         selection = [learner.selection(params, state)] if learner.selection else []
-        return jnp.hstack([accuracies, *selection]).astype(np.float32)
+        return jnp.hstack([*columns, *selection]).astype(np.float32)
+
+
+def _extras(learner: Learner, table: FeatureTable, ways: int) -> Extras:
+    """The shapes of those of one episode."""
+    shape, widths, count = jax.ShapeDtypeStruct, table.widths, len(table.validation)
+    texts: PyTree = {name: shape((ways, widths[name]), np.float32) for name in table.texts}
+    own = tuple(shape((count, w), np.float32) for n, w in widths.items() if n not in table.views)
+    images = jax.eval_shape(lambda blocks: learner.present(blocks, blocks), own) if count else ()
+    labels: PyTree = shape((count,), np.int32)
+    return Extras(
+        tuple(map(texts.get, widths)) if learner.reads_names else (),
+        Validation(images, labels) if count else None,
+    )

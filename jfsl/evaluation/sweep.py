@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
-import numbers
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,45 +13,13 @@ from jfsl.data.dataset import BlockSpec, Dataset
 from jfsl.data.prompts import Prompts, texts_of
 from jfsl.data.readers.stored import choose_blocks
 from jfsl.data.samplers.episodes import Episodes, Setting
-from jfsl.data.samplers.variable import Variable
-from jfsl.errors import InputError, unknown
 from jfsl.learners.registry import Method
 from jfsl.models.runs import Run
 from jfsl.models.specs import ExtractorSpec
 from jfsl.runtime import host
 from jfsl.runtime.hashing import digest
 
-MAX_EPISODES = 10_000_000
-SAMPLERS = ("fixed", "meta_dataset")
 _INDICES_PER_PAGE, _INDICES_PER_PART = 2**20, 2**17
-
-
-def choose_settings(
-    sampler: str, ways: Sequence[int], shots: Sequence[int], queries: int
-) -> tuple[Setting, ...]:
-    if sampler not in SAMPLERS:
-        raise unknown("sampler", sampler, SAMPLERS)
-    if sampler == "meta_dataset":
-        return (Variable(),)
-    if not (ways and shots):
-        raise InputError("Give at least one value each for ways and shots.")
-    _check_integers(*ways, *shots, queries)
-    pairs = dict.fromkeys(itertools.product(ways, shots))
-    return tuple(Setting(int(n), int(k), int(queries)) for n, k in pairs)
-
-
-def check_sampling(count: int, seed: int) -> None:
-    _check_integers(count, seed)
-    if not 1 <= count <= MAX_EPISODES:
-        raise InputError(f"The count of episodes must be 1 to {MAX_EPISODES:,}, not {count}.")
-    if seed < 0:
-        raise InputError(f"The seed must not be negative, but is {seed}.")
-
-
-def _check_integers(*values: object) -> None:
-    for value in values:
-        if not isinstance(value, numbers.Integral):
-            raise InputError(f"Ways, shots, queries, counts and seeds are integers, not {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +32,8 @@ class Sweep:
         stored_blocks: Or else, which blocks of its stored features to use.
         runs: The training runs among the config's extractors.
         seen: The blocks whose extractors were trained on the dataset's classes.
+        search: The same for a sweep of candidates and for the trials that choose among them.
+        trial: Whether it runs on validation classes, only to choose settings.
     """
 
     dataset: Dataset
@@ -79,6 +47,8 @@ class Sweep:
     seen: tuple[str, ...] = ()
     data_dir: str = ""
     prompts: Prompts = None
+    search: str = ""
+    trial: bool = False
 
     def __post_init__(self) -> None:
         allowed = tuple(setting.within(self.dataset) for setting in self.settings)
@@ -121,17 +91,36 @@ class Sweep:
         return digest(list(self.dataset.classes), self.dataset.sizes, self.seed).hex()
 
     @functools.cached_property
+    def validation(self) -> Int[np.ndarray, " example"]:
+        tuned = any(method.learner.tunes for method in self.methods)
+        return self.settings[0].validation if tuned else np.zeros(0, int)
+
+    @functools.cached_property
     def used(self) -> Int[np.ndarray, " example"]:
-        used = np.zeros(self.dataset.sizes.sum(), bool)
+        return np.union1d(self._drawn("support", "queries"), self.validation)
+
+    @functools.cached_property
+    def support_rows(self) -> Int[np.ndarray, " row"]:
+        """The places in `examples` of those that are in some support set."""
+        return np.searchsorted(self.used, self._drawn("support"))
+
+    def _drawn(self, *fields: str) -> Int[np.ndarray, " example"]:
+        drawn = np.zeros(self.dataset.sizes.sum(), bool)
         for page in (
             setting.sample(self.dataset.sizes, self.seed, part)
             for setting in self.settings
             for part in _split(range(self.count), setting, _INDICES_PER_PART)
         ):
-            used[page.support] = used[page.queries] = True
-            if used.all():  # A few episodes often use every example.
+            for field in fields:
+                drawn[getattr(page, field)] = True
+            if drawn.all():  # A few episodes often use every example.
                 break
-        return np.flatnonzero(used)
+        return np.flatnonzero(drawn)
+
+    @property
+    def classes(self) -> Int[np.ndarray, " example"]:
+        """Of the examples that are used."""
+        return np.searchsorted(np.cumsum(self.dataset.sizes), self.used, "right")
 
     @functools.cached_property
     def examples(self) -> list[Any]:

@@ -15,7 +15,7 @@ from jfsl.features.identity import shorten
 from jfsl.features.network import Network, decoder_version
 from jfsl.features.pixels import Pixels
 from jfsl.features.text import embed_classes
-from jfsl.learners.base import Learner
+from jfsl.learners.base import Learner, Task
 from jfsl.runtime.hashing import digest
 
 _ROWS_PER_READ = 1024
@@ -33,9 +33,13 @@ class FeatureTable(NamedTuple):
     texts: Mapping[str, Float[np.ndarray, "class dim"]] = {}  # For blocks that have a text tower.
     classes: Int[np.ndarray, " row"] = np.zeros(0, int)
     views: tuple[str, ...] = ()  # The last blocks, which are augmented views of one of the others.
+    validation: Int[np.ndarray, " row"] = np.zeros(0, int)
+
+    def task(self, ways: int) -> Task:
+        return Task(ways, tuple(self.widths), self.trusted)
 
     def for_learner(self, learner: Learner) -> "FeatureTable":
-        """Only the blocks and texts that it takes."""
+        """Only the blocks, texts and validation rows that it takes."""
         names, views = [name for name in self.widths if name not in self.views], self.views[:0]
         if learner.views is not None:
             views = self.views[: learner.views]
@@ -46,6 +50,7 @@ class FeatureTable(NamedTuple):
             block_keys=tuple(keys[name] for name in names if keys),
             texts={n: self.texts[n] for n in names if n in self.texts and learner.reads_names},
             views=views,
+            validation=self.validation if learner.tunes else self.validation[:0],
         )
 
     def content_keys(self) -> UInt64[np.ndarray, " row"]:
@@ -57,12 +62,12 @@ class FeatureTable(NamedTuple):
 
 
 def with_texts(table: FeatureTable, sweep: Sweep) -> FeatureTable:
-    """Embeds the classes' texts, if any method reads them."""
+    """Embeds the classes' texts, if any method reads them, and marks the validation rows."""
     if not any(method.learner.reads_names for method in sweep.methods):
         return table
     texts = {name: embed_classes(tower, sweep.texts) for name, tower in sweep.text_towers.items()}
-    classes = np.searchsorted(np.cumsum(sweep.dataset.sizes), sweep.used, "right")
-    return table._replace(texts=texts, classes=classes)
+    validation = np.searchsorted(sweep.used, sweep.validation)
+    return table._replace(texts=texts, classes=sweep.classes, validation=validation)
 
 
 def stored_table(sweep: Sweep) -> FeatureTable:
@@ -86,17 +91,26 @@ def stored_table(sweep: Sweep) -> FeatureTable:
     return FeatureTable(len(examples), widths, read, keys, (), trusted)
 
 
-def extracted_table(networks: Sequence[Network], keys: Sequence[bytes]) -> FeatureTable:
+def extracted_table(
+    sweep: Sweep, networks: Sequence[Network], keys: Sequence[bytes]
+) -> FeatureTable:
     """Reads from the networks' cache. It does not keep their weights alive."""
     stores = {network.name: network.store for network in networks}
+    views = tuple(network.name for network in networks if network.view.augmentation)
+
+    def read(name: str, rows: np.ndarray) -> np.ndarray:
+        if name in views:  # Only support images have views, and no learner sees the others'.
+            rows = np.where(np.isin(rows, sweep.support_rows), rows, sweep.support_rows[0])
+        return stores[name].read([keys[row] for row in rows])
+
     return FeatureTable(
         len(keys),
         {network.name: network.width for network in networks},
-        lambda name, rows: stores[name].read([keys[row] for row in rows]),
+        read,
         shorten(keys),
         tuple(network.key for network in networks),
         frozenset(network.name for network in networks if network.spec.trusted),
-        views=tuple(network.name for network in networks if network.view.augmentation),
+        views=views,
     )
 
 

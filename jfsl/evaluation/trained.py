@@ -11,8 +11,10 @@ from jfsl.data.benchmarks import named
 from jfsl.data.dataset import Dataset
 from jfsl.data.samplers.episodes import Setting
 from jfsl.errors import InputError, some
+from jfsl.evaluation.leaks import shared_classes
 from jfsl.evaluation.sweep import Sweep
 from jfsl.features.identity import shorten
+from jfsl.learners import overrides
 from jfsl.learners.registry import Method, find_trained
 from jfsl.learners.trained.base import Model, Trained, frozen
 from jfsl.models import runs, specs
@@ -22,14 +24,14 @@ from jfsl.models.layers import Features, Maps
 _STRAY_SHARE = 0.005
 
 
-class RawPixels(specs.ExtractorSpec):
-    """In place of an extractor, for a method that adapts its whole network. `source` is a View."""
-
-
 def trained_methods(
-    trained: Trained, given: Sequence[specs.FromRun], settings: Sequence[Setting]
-) -> Iterator[tuple[Method, specs.ExtractorSpec]]:
-    """The method once for each of its runs, with what gives it its input."""
+    trained: Trained,
+    given: Sequence[specs.FromRun],
+    settings: Sequence[Setting],
+    candidates: Sequence[overrides.Values] = ({},),
+    searched_on: str = "",
+) -> Iterator[tuple[tuple[Method, ...], specs.ExtractorSpec]]:
+    """For each of its runs, the method with each candidate's settings, and what gives it input."""
     name = trained.name
     matching = [spec for spec in given if spec.run.recipe.method == name]
     if not matching:
@@ -52,9 +54,17 @@ def trained_methods(
                 Extractor(run.name, maps, recipe.view, mixed_precision=built_in)
             )
         elif trained.input == "pixels":
-            source = RawPixels(run.name, spec.given, recipe.view)
+            source = specs.RawPixels(run.name, spec.given, recipe.view)
         title = f"{name}+{recipe.loss}" if recipe.loss else name
-        yield Method(title, trained.learner(recipe, model), built_in=False), source
+        own_search = f"its own validation classes of {recipe.dataset}" * bool(recipe.searched)
+        methods = []
+        for values in (overrides.checked(name, each, trained.inner) for each in candidates):
+            own = dataclasses.replace(recipe, **values)
+            learner = trained.learner(own, trained.with_inner(model, own))
+            text = overrides.describe(recipe.searched | own.inner)
+            marks = {"searched_on": searched_on or own_search, "candidate": bool(searched_on)}
+            methods.append(Method(title, learner, built_in=False, settings=text, **marks))  # type: ignore[arg-type]
+        yield tuple(methods), source
 
 
 def _flat_maps(model: Model, images: Maps) -> Features:
@@ -73,18 +83,13 @@ def held_out(dataset: Dataset, run: runs.Run) -> Dataset:
 
 
 def refuse_seen_classes(dataset: Dataset, run: runs.Run) -> None:
-    """Names alone may coincide, so they count only in the same dataset, or if most do.
-
-    A bank's networks are meant for other domains, which may well have a dog too.
-    """
+    """A bank's networks are meant for other domains, which may well have a dog too."""
     source, trained_on = named.parse(dataset.name), _classes(run, "train", dataset)
     same = source.name in (named.parse(name).name for name in run.recipe.datasets)
     if same and not run.recipe.classes and source.split not in ("valid", "test"):
         raise _leak(run, f"the training split of {source.name}")
-    shared = sorted(trained_on & dataset.classes.keys())
-    words = [name for name in shared if not name.isdigit()]
-    most = 2 * len(words) >= min(len(trained_on), len(dataset.classes))
-    if shared and (same or (most and not find_trained(run.recipe.method).in_bank)):
+    shared = shared_classes(trained_on, dataset.classes, same)
+    if shared and (same or not find_trained(run.recipe.method).in_bank):
         raise _leak(run, f"{len(shared):,} of the classes of {dataset.name} ({some(shared, 3)})")
 
 
@@ -99,9 +104,8 @@ def _classes(run: runs.Run, part: str, dataset: Dataset) -> set[str]:
 
 def check_seen_images(sweep: Sweep, keys: Sequence[bytes], run: runs.Run) -> str:
     """Refuses a leak. Published splits repeat a few images across classes, which go unscored."""
-    seen, sizes = np.isin(shorten(keys), run.images), sweep.dataset.sizes
+    seen, classes = np.isin(shorten(keys), run.images), sweep.classes
     what = f"{seen.sum():,} of the images that these episodes take from {sweep.dataset.name}"
-    classes = np.searchsorted(np.cumsum(sizes), sweep.used, "right")
     most_of_a_class = (2 * np.bincount(classes, seen) > np.bincount(classes)).any()
     if most_of_a_class or seen.mean() > _STRAY_SHARE:
         raise _leak(run, what)

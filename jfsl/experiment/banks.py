@@ -11,6 +11,7 @@ from jfsl.data.benchmarks import named
 from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.data.samplers.variable import Variable
 from jfsl.errors import InputError, some, unknown
+from jfsl.experiment import tuning
 from jfsl.experiment.recipes import bank_recipe
 from jfsl.experiment.sweeps import settings_of
 from jfsl.experiment.trainings import (
@@ -40,7 +41,7 @@ def plan_bank(options: Options, workdir: str) -> Schedule:
         trainings = list(_trainings(options, dict(zip(names, domains, strict=True)), root))
     for training in trainings if train.test_share else ():
         for setting, part in itertools.product(settings_of(options), training.parts["test"]):
-            setting.check(part)
+            setting.within(part)
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise InputError(f"Each network is named after its dataset, but two are {some(repeated)}.")
     if "reduced" in bank.compare and (strangers := set(bank.without) - set(names)):
@@ -133,3 +134,4 @@ def _check_fields(options: Options) -> None:
         raise unknown("backbone for a bank", train.backbone, BACKBONES)
     for method in options.methods:
         find_method(method)
+    tuning.check(options)

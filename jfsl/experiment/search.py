@@ -61,7 +61,9 @@ def summarise(cells: Sequence[Options], results: Sequence[Result]) -> tuple[list
 
 
 def _grids(values: SearchOptions) -> list[grid.Grid]:
-    for name, own in vars(values).items():
-        if not own or not all(value >= (name == "steps") for value in own):
+    for name in ("steps", "hidden", "lr", "gamma"):
+        if not (own := getattr(values, name)) or not all(
+            value >= (name == "steps") for value in own
+        ):
             raise InputError(f"search.{name} needs one or more positive values, not {own}.")
     return list(grid.grids(values.steps, values.hidden, values.lr, values.gamma))

@@ -15,15 +15,18 @@ from ml_collections import ConfigDict
 
 from jfsl.config import Options, complete, parse
 from jfsl.errors import InputError, some
+from jfsl.evaluation import adapted
 from jfsl.evaluation.cells import Cell, cells_of, compute, results_of
 from jfsl.evaluation.results import Result, Tables, told_apart
 from jfsl.evaluation.sweep import Sweep
 from jfsl.evaluation.table import extracted_table, pixel_table, stored_table
-from jfsl.evaluation.trained import RawPixels, check_seen_images
+from jfsl.evaluation.trained import check_seen_images
+from jfsl.experiment import tuning
 from jfsl.experiment.sweeps import STUDIES, plan_sweeps, print_plan
 from jfsl.features.extraction import embed_all, identify_all
 from jfsl.features.identity import describe_copies
 from jfsl.features.network import Network, networks_of
+from jfsl.models.specs import RawPixels
 from jfsl.report.files import write_results
 from jfsl.report.terminal import print_results, print_study
 from jfsl.runtime import cluster, host, programs
@@ -46,12 +49,14 @@ def run(config: ConfigDict, workdir: str | Path) -> list[Result]:
             return []
         cells, embedding = _prepare(_plan(tests), folder)
         gc.collect()  # The extractors' weights make room for the episodes.
-        compute(cells, compiler := programs.Compiler())
+        compute(tried := [c for c in cells if c.sweep.trial], compiler := programs.Compiler())
+        cells, trials = tuning.choose([c for c in cells if not c.sweep.trial], tried)
+        compute(cells, compiler)
         if cluster.index():
             return []
         seconds = {"total": time.perf_counter() - started, "compiling_learners": compiler.seconds}
         record = {**_environment(config), "embedding": embedding, "seconds": seconds}
-        return _report(tests, results_of(cells), record, folder)
+        return _report(tests, results_of(cells), trials, record, folder)
 
 
 def dry_run(config: ConfigDict) -> None:
@@ -69,7 +74,7 @@ def _train(planned: list[Options], workdir: str, dry: bool = False) -> list[Opti
     from jfsl.experiment.trainings import plan_trainings
     from jfsl.training.loop import is_finished, train
 
-    trainings, own, tests = (
+    trainings, own, tests, rivals = (
         plan_bank(planned[0], workdir)
         if planned[0].bank.compare
         else plan_trainings(planned, workdir)
@@ -78,22 +83,32 @@ def _train(planned: list[Options], workdir: str, dry: bool = False) -> list[Opti
     if dry:
         return [] if trainings else tests
     _check_workdir(as_path(workdir))
-    for training in own:
-        train(training)
+    accuracies = {training.folder: train(training) for training in own}
     if waiting := [t.folder for t in trainings if t not in own and not is_finished(t)]:
         _say(f"Other jobs still train {some(waiting)}. The last to finish runs the test.")
         return []
+    for folders in rivals:
+        tests += folders[max(folders, key=accuracies.__getitem__)]
     return tests
 
 
 def _plan(tests: list[Options]) -> list[Sweep]:
     sweeps = plan_sweeps(tests)
     _say(*dict.fromkeys(sweep.dataset.describe() for sweep in sweeps))
+    _say(
+        *(
+            f"{name} is not among the methods, so its settings are not used."
+            for name in tuning.unused(tests)
+        )
+    )
+    remarks = (each.remark(sweep.dataset) for sweep in sweeps for each in sweep.settings)
+    _say(*filter(None, dict.fromkeys(remarks)))
     return sweeps
 
 
 def _prepare(sweeps: list[Sweep], workdir: Path) -> tuple[list[Cell], dict[str, Any]]:
     """Checks the inputs, cheapest first, and only then embeds the images."""
+    sweeps = adapted.with_backbones(sweeps)
     tables = {sweep: stored_table(sweep) for sweep in sweeps if sweep.dataset.blocks}
     keys = _identify([sweep for sweep in sweeps if sweep not in tables])
     strays = (check_seen_images(sweep, keys[sweep], run) for sweep in keys for run in sweep.runs)
@@ -108,7 +123,7 @@ def _prepare(sweeps: list[Sweep], workdir: Path) -> tuple[list[Cell], dict[str, 
     for sweep, own in networks.items():
         for network in own if shared else ():
             network.share_features(workdir / "features").offer(cluster.share(keys[sweep]))
-        tables[sweep] = extracted_table(own, keys[sweep])
+        tables[sweep] = extracted_table(sweep, own, keys[sweep])
     cells = [c for sweep in sweeps for c in cells_of(sweep, tables[sweep], workdir / "records")]
     _check_cells(cells)
     return cells, _embed(networks, keys)
@@ -132,8 +147,13 @@ def _embed(networks: dict[Sweep, list[Network]], keys: dict[Sweep, list[bytes]])
     for (name, _), sweeps in alike.items():
         examples, own_keys = sweeps[0].examples, keys[sweeps[0]]
         wanted = dict.fromkeys(network for sweep in sweeps for network in networks[sweep])
-        done = embed_all(list(wanted), examples, own_keys)
+        done = embed_all([n for n in wanted if not n.view.augmentation], examples, own_keys)
         embedding.update(images=done.embedded, seconds=done.seconds)
+        for sweep in sweeps:
+            if views := [network for network in networks[sweep] if network.view.augmentation]:
+                rows = sweep.support_rows
+                more = embed_all(views, [examples[i] for i in rows], [own_keys[i] for i in rows])
+                embedding.update(seconds=more.seconds)
         if name not in said and (copies := describe_copies(own_keys, examples)):
             _say(f"{name}: {copies}")
         if name not in said or done.embedded:
@@ -197,11 +217,14 @@ def _check_cells(cells: list[Cell]) -> None:
 
 
 def _report(
-    tests: list[Options], computed: list[Result], record: dict[str, Any], workdir: Path
+    tests: list[Options],
+    computed: list[Result],
+    tables: Tables,
+    record: dict[str, Any],
+    workdir: Path,
 ) -> list[Result]:
     results = told_apart(computed)
     failures = [result.failure for result in results if result.failure]
-    tables: Tables = {}
     if study := tests[0].study:
         results, tables = STUDIES[study].summarise(tests, results)
         print_study(tables)

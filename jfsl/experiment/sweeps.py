@@ -12,13 +12,15 @@ from jfsl.data.benchmarks import named
 from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.data.dataset import BlockSpec, Dataset
 from jfsl.data.readers.stored import choose_blocks
+from jfsl.data.samplers import check_sampling, choose_settings
 from jfsl.data.samplers.episodes import Setting
 from jfsl.data.sources import open_dataset
 from jfsl.errors import InputError, all_of, unknown
-from jfsl.evaluation import leaks, trained
+from jfsl.evaluation import adapted, leaks, trained
 from jfsl.evaluation.results import Result, Tables
-from jfsl.evaluation.sweep import Sweep, check_sampling, choose_settings
-from jfsl.experiment import importance, search
+from jfsl.evaluation.sweep import Sweep
+from jfsl.experiment import importance, search, tuning
+from jfsl.learners import overrides
 from jfsl.learners.registry import Method, find_method, head_methods, look_up
 from jfsl.learners.settings import PUBLISHED, read_settings
 from jfsl.learners.trained.base import Trained
@@ -46,7 +48,8 @@ STUDIES = {
 def settings_of(options: Options) -> tuple[Setting, ...]:
     episodes = options.episodes
     check_sampling(episodes.count, options.seed)
-    return choose_settings(episodes.sampler, episodes.ways, episodes.shots, episodes.queries)
+    sizes = episodes.ways, episodes.shots, episodes.queries
+    return choose_settings(episodes.sampler, *sizes, episodes.imbalance, episodes.unknown)
 
 
 def image_extractors(options: Options) -> tuple[specs.ExtractorSpec, ...]:
@@ -59,35 +62,58 @@ def plan_sweeps(cells: Sequence[Options]) -> list[Sweep]:
     for options in cells:
         _check_fields(options)
     extractors = [functools.cache(functools.partial(image_extractors, each)) for each in cells]
-    places = [(source, each.data_dir) for each in cells for source in each.datasets]
+    places = [
+        (source, each.data_dir) for each in cells for source in (*each.datasets, *each.search.on)
+    ]
     pairs = list(zip(cells, extractors, strict=True))
     datasets = open_all(places, [functools.partial(_check_weights, *pair) for pair in pairs])
     names = collections.Counter(dataset.name for dataset in datasets.values())
-    attempts = []
-    for options, own in pairs:
+
+    def prepared(options: Options, source: str) -> Dataset:
+        dataset = datasets[source, options.data_dir]
+        if names[dataset.name] > 1:
+            dataset = dataclasses.replace(dataset, name=source)
+        dataset = dataset.cut(options.seed, options.max_classes, options.max_per_class)
         run = runs.load(options.held_out) if options.held_out else None
-        for source in dict.fromkeys(options.datasets):
-            dataset = datasets[source, options.data_dir]
-            if names[dataset.name] > 1:
-                dataset = dataclasses.replace(dataset, name=source)
-            dataset = dataset.cut(options.seed, options.max_classes, options.max_per_class)
-            dataset = trained.held_out(dataset, run) if run else dataset
-            attempts.append(functools.partial(_sweeps, options, dataset, own))
+        return trained.held_out(dataset, run) if run else dataset
+
+    def planned(number: int, source: str) -> list[Sweep]:
+        (options, own), search = pairs[number], cells[number].search
+        dataset, validation = prepared(options, source), [prepared(options, s) for s in search.on]
+        title = "+".join(each.name for each in validation) or "held-out classes"
+        if search.share:
+            dataset, *validation = tuning.divided(dataset, search.share, options.seed)
+        tests, trials = _sweeps(options, dataset, own, title), []
+        for each in validation if tuning.searched(options) else ():
+            tuning.check_validation(dataset, each, settings_of(options), search.share)
+            trials += tuning.trials(_sweeps(options, each, own, title), tests, search.count)
+        # Other datasets' trials serve all tested datasets alike.
+        trials *= bool(search.share) or source == options.datasets[0]
+        name = f"{number} {source * bool(search.share)}"
+        return [dataclasses.replace(sweep, search=name) for sweep in (*trials, *tests)]
+
+    attempts = (
+        functools.partial(planned, number, source)
+        for number, options in enumerate(cells)
+        for source in dict.fromkeys(options.datasets)
+    )
     return [sweep for sweeps in all_of(attempts) for sweep in sweeps]
 
 
 def print_plan(sweeps: Sequence[Sweep]) -> None:
     header = ("dataset", "method", "extractors", "ways", "shots", "queries", "episodes", "images")
+    special = any(type(own) is not Setting for sweep in sweeps for own in sweep.settings)
     rows = (
         (
-            *(sweep.dataset.name, method.name, "+".join(sweep.blocks), *setting.cells),
-            *(setting.queries, sweep.count, f"{len(sweep.used):,}"),
+            sweep.dataset.name + " (search)" * sweep.trial,
+            *(method.title, "+".join(sweep.blocks), *setting.cells, setting.queries),
+            *(sweep.count, f"{len(sweep.used):,}", *[setting] * special),
         )
         for sweep in sweeps
         for method in sweep.methods
         for setting in sweep.settings
     )
-    print_table(header, rows, words=3)
+    print_table((*header, *["protocol"] * special), rows, words=3)
 
 
 def open_all(
@@ -110,12 +136,17 @@ def open_all(
 def _check_fields(options: Options) -> None:
     if options.study and options.study not in STUDIES:
         raise unknown("study", options.study, STUDIES)
-    if any(setting.varies for setting in settings_of(options)) and options.study:
-        raise InputError(f"The study '{options.study}' takes fixed ways and shots.")
+    if any(type(setting) is not Setting for setting in settings_of(options)) and options.study:
+        raise InputError(
+            f"The study '{options.study}' takes fixed ways and shots, and balanced queries of "
+            "known classes."
+        )
     for method in options.methods:
         look_up(method)
     if not (options.datasets and options.methods):
         raise InputError("Give at least one value each for datasets and methods.")
+    tuning.check(options)
+    check_sampling(options.search.count, options.seed)
     if min(options.max_classes, options.max_per_class) < 0:
         raise InputError("max_classes and max_per_class must be positive, or 0 for no limit.")
 
@@ -132,8 +163,10 @@ def _check_weights(options: Options, extractors: Extractors, opened: dict[Place,
             return
 
 
-def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[Sweep]:
-    """A trained method gets a sweep for each of its runs. The other methods share one."""
+def _sweeps(
+    options: Options, dataset: Dataset, extractors: Extractors, searched_on: str
+) -> list[Sweep]:
+    """A method that is trained or adapts gets a sweep for each network. The others share one."""
     chosen = () if dataset.blocks else extractors()
     from_runs = specs.runs_among(chosen)
     for spec in from_runs:
@@ -158,15 +191,25 @@ def _sweeps(options: Options, dataset: Dataset, extractors: Extractors) -> list[
     )
     if options.study:
         return list(STUDIES[options.study].sweeps(options, base))
-    methods = _methods(options, dataset, list(trained_on))
-    sweeps = [
-        dataclasses.replace(base, methods=(method,), extractors=(source,))
-        for each in methods
-        if isinstance(each, Trained)
-        for method, source in trained.trained_methods(each, from_runs, base.settings)
-    ]
-    others = tuple(method for method in methods if isinstance(method, Method))
-    return sweeps + [dataclasses.replace(base, methods=others)] * bool(others)
+    sweeps: list[Sweep] = []
+    shared: list[Method] = []
+    settings = overrides.parse(options.settings)
+    for each in _methods(options, dataset, list(trained_on)):
+        candidates = settings.get(each.name, [{}])
+        where = searched_on * (len(candidates) > 1)
+        if isinstance(each, Trained):
+            found = trained.trained_methods(each, from_runs, base.settings, candidates, where)
+            sweeps += [dataclasses.replace(base, methods=m, extractors=(s,)) for m, s in found]
+            continue
+        methods = tuple(each.with_values(values, where) for values in candidates)
+        if each.learner.input == "pixels" and chosen:
+            networks = adapted.suitable(each, chosen)
+            sweeps += [
+                dataclasses.replace(base, methods=methods, extractors=(s,)) for s in networks
+            ]
+        else:
+            shared += methods
+    return sweeps + [dataclasses.replace(base, methods=tuple(shared))] * bool(shared)
 
 
 def _methods(options: Options, dataset: Dataset, blocks: list[str]) -> list[Method | Trained]:

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jfsl.config import Options
 from jfsl.data.benchmarks import named
 from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.data.samplers.episodes import Setting
 from jfsl.errors import InputError
+from jfsl.experiment import tuning
 from jfsl.experiment.sweeps import open_all, settings_of
+from jfsl.learners import overrides
 from jfsl.learners.registry import Method, find_trained, look_up
 from jfsl.models import specs
 from jfsl.runtime import plugins
@@ -21,6 +23,8 @@ class Schedule(NamedTuple):
     trainings: list[Training]
     own: list[Training]  # Those that this job runs.
     tests: list[Options]
+    # Runs that differ in their settings, with their tests. Only the best in validation is tested.
+    rivals: Sequence[dict[str, list[Options]]] = ()
 
 
 def plan_trainings(cells: Sequence[Options], workdir: str) -> Schedule:
@@ -30,25 +34,58 @@ def plan_trainings(cells: Sequence[Options], workdir: str) -> Schedule:
     wanted = [
         (options, domains, setting)
         for options, domains in zip(cells, open_domains(cells), strict=True)
-        for setting in settings_of(options)
+        for setting in _training_settings(options)
     ]
     names = [_run_name(options, setting) for options, _, setting in wanted]
     trainings: dict[str, Training] = {}
     tests: list[Options] = []
-    for (options, domains, setting), name in zip(wanted, names, strict=True):
-        train, folder = options.train, workdir.rstrip("/") + f"/{name}" * (len(set(names)) > 1)
-        if folder not in trainings:
-            first = _first_stage(options, domains, setting, folder)
-            trainings |= {first.folder: first} if first else {}
-            title = "" if find_trained(train.method).has_rule else name
-            start = first.folder if first else ""
-            trainings[folder] = training_of(options, domains, setting, folder, title, start)
-        elif trainings[folder].options != train:
-            raise InputError(f"Two cells would train {name} in different ways. Run them apart.")
-        if train.test_share:
-            setting.check(trainings[folder].parts["test"][0])
-        tests += _tests(options, setting, folder)
-    return Schedule(list(trainings.values()), list(trainings.values()), tests)
+    rivals = []
+    for (given, domains, setting), name in zip(wanted, names, strict=True):
+        home, found = workdir.rstrip("/") + f"/{name}" * (len(set(names)) > 1), {}
+        for options, searched in _candidates(given):
+            train, values = options.train, "+".join(f"{k}_{v}" for k, v in searched.items())
+            folder = f"{home}/{values}" if values else home
+            if folder not in trainings:
+                first = _first_stage(options, domains, setting, folder)
+                trainings |= {first.folder: first} if first else {}
+                title = "" if find_trained(train.method).has_rule else name
+                start = first.folder if first else ""
+                own = training_of(options, domains, setting, folder, title, start)
+                own.recipe, trainings[folder] = replace(own.recipe, searched=searched), own
+            elif trainings[folder].options != train:
+                raise InputError(f"Two cells would train {name} in different ways. Run them apart.")
+            for tested in settings_of(_at(options, setting)) if train.test_share else ():
+                tested.within(trainings[folder].parts["test"][0])
+            found[folder] = list(_tests(options, setting, folder))
+        if len(found) > 1:
+            rivals.append(found)
+        else:
+            tests += found[home]
+    return Schedule(list(trainings.values()), list(trainings.values()), tests, rivals)
+
+
+def _training_settings(options: Options) -> tuple[Setting, ...]:
+    """The protocols of imbalance, unknown classes and splits are for the test alone."""
+    sampler = options.episodes.sampler.replace("split", "fixed")
+    plain = replace(options.episodes, sampler=sampler, imbalance=(0.0,), unknown=0)
+    return settings_of(replace(options, episodes=plain))
+
+
+def _at(options: Options, setting: Setting) -> Options:
+    episodes = replace(options.episodes, ways=(setting.ways,), shots=(setting.shots,))
+    return replace(options, episodes=episodes)
+
+
+def _candidates(options: Options) -> Iterator[tuple[Options, dict[str, Any]]]:
+    """The trained method's settings are fields of `train`. Also yields those that are searched."""
+    name = options.train.method
+    candidates = overrides.parse(options.settings).get(name, [{}])
+    numeric = {k: v for k, v in vars(options.train).items() if isinstance(v, int | float)}
+    for values in candidates:
+        values = overrides.checked(name, values, numeric)
+        varied = {k: v for k, v in values.items() if any(each[k] != v for each in candidates)}
+        others = overrides.without(options.settings, {name})
+        yield replace(options, train=replace(options.train, **values), settings=others), varied
 
 
 def training_of(
@@ -118,6 +155,8 @@ def _check_fields(options: Options) -> None:
         raise InputError("FiLM is trained in a bank. See the config sur_bank_small:film.")
     for method in options.methods:
         look_up(method)
+    for candidate, _ in _candidates(options):
+        tuning.check(candidate)
     for layers in options.train.layers:
         specs.layer_numbers(layers)
 
@@ -145,14 +184,13 @@ def _first_stage(
 def _tests(options: Options, setting: Setting, folder: str) -> Iterator[Options]:
     train = options.train
     backbone = f"={train.backbone}" * plugins.is_reference(train.backbone)
-    episodes = replace(options.episodes, ways=(setting.ways,), shots=(setting.shots,))
     others = [method for method in options.methods if isinstance(look_up(method), Method)]
     for layers in train.layers or [""]:
         own = [train.method] if find_trained(train.method).has_rule and not layers else []
         # SUR has nothing to select in one layer.
         methods = (*own, *(m for m in others if m != "sur" or not layers.isdigit())) or ("ncc",)
         extractors = (folder + f"@{layers}" * bool(layers) + backbone,)
-        test = replace(options, methods=methods, extractors=extractors, episodes=episodes)
+        test = replace(_at(options, setting), methods=methods, extractors=extractors)
         if train.test_share:
             yield held_out_test(test, options.datasets[0], folder)
         if train.test_on:

@@ -41,7 +41,7 @@ class Program:
 
     def __init__(self, bundle: Bundle, batch: int = 0) -> None:
         self.name = "+".join(spec.name for spec in bundle.specs)
-        self._bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
+        self.bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
         self._traced: _Traced | None = None
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._twin: Program | None = None
@@ -149,12 +149,12 @@ class Program:
 
     def _trace(self, batch: int | None = None) -> _Traced:
         if self._traced is None or batch not in (None, self._traced.batch):
-            self._traced = _trace(self.name, self._bundle, batch)
+            self._traced = _trace(self.name, self.bundle, batch)
         return self._traced
 
     def _float32(self, batch: int = 0) -> "Program":
         with self._lock, devices.targeting(self._target, precision="float32"):
-            self._twin = self._twin or Program(self._bundle, batch)
+            self._twin = self._twin or Program(self.bundle, batch)
             return self._twin
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jfsl.errors import InputError, unknown
@@ -15,10 +16,9 @@ from jfsl.errors import InputError, unknown
 Labels = Int[Array, " support"]
 Blocks = tuple[Float[Array, "image _dim"], ...]
 Scores = Float[Array, "query way"]
-Texts = tuple[
-    Float[Array, "way _dim"] | None, ...
-]  # Unit vectors, for blocks that have a text tower.
-Input = Literal["features", "blocks", "products", "block_products"]
+# Unit vectors, for the blocks that have a text tower.
+Texts = tuple[Float[Array, "way _dim"] | None, ...]
+Input = Literal["features", "blocks", "products", "block_products", "pixels"]
 
 
 class Mask(NamedTuple):
@@ -37,6 +37,20 @@ class Mask(NamedTuple):
     def ways(self) -> int:
         """The number of scores per query, padding included."""
         return len(self.classes)
+
+
+class Validation(NamedTuple):
+    """Further labelled images of an episode's classes, in the form of its queries."""
+
+    images: PyTree
+    labels: Int[Array, " image"]
+
+
+class Extras(NamedTuple):
+    """What only some learners take."""
+
+    texts: Texts = ()
+    validation: Validation | None = None
 
 
 class Task(NamedTuple):
@@ -69,13 +83,19 @@ class Learner:
         fit: `(params, key, support, labels, mask) -> state`, where state is any pytree of arrays.
         score: `(params, state, queries) -> scores`, one per query and class; the highest wins.
             With a fourth argument, it also gets a mask that is False for padded queries.
+            It may return a pair: the scores, and its confidence that each query is of any class.
         params: Gives the static `params` for a task.
         input: What `support` and `queries` are. "features" is the concatenation of the blocks,
             `[image, dim]`, and "products" its inner products with the support images,
             `[image, support]`. "blocks" and "block_products" are tuples of those, one per block.
+            "pixels" is the normalised images, `[image, size, size, 3]`. Then `params` arrives as
+            a pair with the extractor's Flax network, and each extractor gets its own result.
+        backbones: With "pixels", the types of network that it can adapt.
         transform: Applied to each block's rows beforehand, once per image.
         selection: `(params, state) -> [block]`, how much each block (or else each feature) counts.
         transductive: Whether a query's scores depend on the other queries.
+        score_alone: For a transductive learner, a `score` of each query by itself. A classifier
+            needs one, to review its examples.
         per_block: Whether the scores are `[block, query, way]`. See `ensembles.per_block`.
         variants: If given, the scores are `[variant, query, way]`, with a result under each name.
         weights: A pytree of arrays that takes the place of `params`, and is not compiled in.
@@ -85,11 +105,16 @@ class Learner:
             tuple with a `[way, dim]` array for each block, or None where it has no text tower.
         views: If this is a number, the learner gets only the first block that has a text tower,
             followed by the same on so many augmented views of each support image.
+        tunes: Whether `fit` takes a seventh argument, a `Validation`. That is None unless the
+            protocol has validation images. The learner must also read names.
+        adapts: Whether it trains a network or a map of the features in each episode. Tables group
+            such methods.
+        forms: Other learners, which the setting `form` chooses by name.
         name: Its name in results, when it is passed as an object.
     """
 
     fit: Callable[..., Any]
-    score: Callable[..., Array]
+    score: Callable[..., Any]
     params: Callable[[Task], Any] = _no_params
     input: Input = "features"
     transform: Callable[[Array], Array] = _unchanged
@@ -101,13 +126,20 @@ class Learner:
     on_products: "Learner | None" = None
     reads_names: bool = False
     views: int | None = None
+    tunes: bool = False
+    adapts: bool = False
+    score_alone: Callable[..., Array] | None = None
+    backbones: tuple[type, ...] = (nnx.Module,)
+    forms: Mapping[str, "Learner"] = dataclasses.field(default_factory=dict)
     name: str = ""
 
     def __post_init__(self) -> None:
         if self.input not in get_args(Input):
             raise unknown("input of a learner", self.input, get_args(Input))
-        if self.views is not None and not self.reads_names:
-            raise InputError("A learner with views must also set reads_names.")
+        if (self.views is not None or self.tunes) and not self.reads_names:
+            raise InputError("A learner with views or tunes must also set reads_names.")
+        if self.tunes and self.takes_products:
+            raise InputError("A learner that tunes takes features, not their products.")
         if not callable(self.params):
             raise InputError("A learner's params must be a function, such as lambda task: {...}.")
 
@@ -122,20 +154,23 @@ class Learner:
         return any(each.default is each.empty or "mask" in each.name for each in positional[3:4])
 
     def fitted(
-        self, params: Any, key: Array, support: PyTree, labels: Labels, mask: Mask, texts: Texts
+        self, params: Any, key: Array, support: PyTree, labels: Labels, mask: Mask, extras: Extras
     ) -> PyTree:
         """Calls `fit` for sweeps and the classifier alike."""
-        return self.fit(params, key, support, labels, mask, *[texts] * self.reads_names)
+        return self.fit(
+            params, key, support, labels, mask, *extras[: self.reads_names + self.tunes]
+        )
 
     def scores(
         self, params: Any, state: PyTree, queries: Any, real: Bool[Array, " query"], task: Task
-    ) -> Array:
+    ) -> tuple[Array, Array | None]:
         """Calls `score` for sweeps and the classifier alike. `task.ways` counts padding too."""
-        scores = self.score(params, state, queries, *[real] * self.takes_query_mask)
+        found = self.score(params, state, queries, *[real] * self.takes_query_mask)
+        scores, confidence = found if isinstance(found, tuple) else (found, None)
         several = len(task.blocks) if self.per_block else len(self.variants)
         if scores.shape != (expected := (*[several] * bool(several), len(real), task.ways)):
             raise ValueError(f"score returned shape {scores.shape}, not {expected} (queries, ways)")
-        return scores
+        return scores, confidence
 
     def present(self, blocks: Blocks, support: Blocks) -> PyTree:
         """Turns transformed blocks into this learner's input."""
@@ -148,6 +183,17 @@ class Learner:
 def one_hot(labels: Labels, mask: Mask) -> Float[Array, "support way"]:
     """Targets whose padded rows are zero."""
     return jax.nn.one_hot(labels, mask.ways) * mask.support[:, None]
+
+
+def shot_numbers(labels: Labels, mask: Mask) -> Float[Array, " support"]:
+    """Each image's place in its class, from 1. Padding has 0."""
+    members = one_hot(labels, mask)
+    return (members.cumsum(0) * members).sum(1)
+
+
+def has_classmate(labels: Labels, mask: Mask) -> Bool[Array, " support"]:
+    members = one_hot(labels, mask)
+    return members @ members.sum(0) > 1
 
 
 def class_means(rows: Float[Array, "support ..."], labels: Labels, mask: Mask) -> Array:

@@ -19,6 +19,9 @@ class TrainOptions:
     epochs: int = 50
     batch_size: int = 16
     lr: float = 1e-3
+    # Of each episode's own fit, in MAML, Meta-transfer and the Baselines. 0 is the published value.
+    inner_steps: int = 0
+    inner_lr: float = 0.0
     least_lr: float = 1e-4  # Meta-transfer's floor.
     backbone_lr_share: float = 1.0  # For Meta-transfer and FEAT.
     temperature: float = 64.0  # FEAT's, like the next two, which are for one shot and for more.

@@ -1,5 +1,10 @@
-"""The rules of ProtoNet (Snell et al. 2017) and of easyfsl's Finetune, on any frozen features."""
+"""Class means on frozen features: ProtoNet's rule, SimpleShot, and easyfsl's Finetune.
 
+The first follows Snell et al. 2017, and the second the form of Wang et al. 2019 that needs no base
+classes, L2N.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -57,39 +62,55 @@ def _score_on_products(
 
 
 @tensor_cores()
+def descend(
+    loss: Callable[[Float[Array, "way image"], Float[Array, "way 1"]], Array],
+    rows: Float[Array, "image dim"],
+    start: Prototypes,
+    steps: int,
+    lr: float,
+) -> Prototypes:
+    """Adam on a loss of the prototypes' products with the rows, and of their squared norms."""
+    # Each of a step's two products is fastest with its own layout of the rows.
+    adam, columns = optax.adam(lr), materialised(rows.T)
+
+    def step(_: int, carry: PyTree) -> PyTree:
+        norms = jnp.sum(carry[0] ** 2, 1, keepdims=True)
+        slope, through_norms = jax.grad(loss, (0, 1))(carry[0] @ columns, norms)
+        update, moments = adam.update(slope @ rows + 2 * through_norms * carry[0], carry[1])
+        return carry[0] + update, moments
+
+    return jax.lax.fori_loop(0, steps, step, (start, adam.init(start)))[0]
+
+
 def finetune(
     params: FinetuneParams, key: PRNGKeyArray, support: Array, labels: Labels, mask: Mask
 ) -> Prototypes:
-    """Adam on the cross-entropy of the cosines, starting from the class means."""
-    adam, directions = optax.adam(params.lr), l2_normalise(support)
+    """Minimises the cross-entropy of the cosines, starting from the class means."""
 
-    # Each of a step's two products is fastest with its own layout of the support set.
-    columns = materialised(directions.T)
+    def loss(products: Array, squared_norms: Array) -> Array:
+        return cross_entropy((products * inverse_root(squared_norms)).T, labels, mask)
 
-    def loss(products: Array, prototypes: Prototypes) -> Array:
-        return cross_entropy(_cosines(products, prototypes), labels, mask)
-
-    def step(_: int, carry: PyTree) -> PyTree:
-        slope, through_norms = jax.grad(loss, (0, 1))(carry[0] @ columns, carry[0])
-        update, moments = adam.update(slope @ directions + through_norms, carry[1])
-        return carry[0] + update, moments
-
-    start = class_means(support, labels, mask)
-    return jax.lax.fori_loop(0, params.steps, step, (start, adam.init(start)))[0]
+    return descend(loss, l2_normalise(support), class_means(support, labels, mask), *params)
 
 
 @tensor_cores()
 def score_cosines(params: object, prototypes: Prototypes, queries: Array) -> Scores:
-    return _cosines(prototypes @ l2_normalise(queries).T, prototypes)
-
-
-def _cosines(products: Float[Array, "way image"], prototypes: Prototypes) -> Scores:
-    return (products * inverse_root(jnp.sum(prototypes**2, 1, keepdims=True))).T
+    lengths = inverse_root(jnp.sum(prototypes**2, 1, keepdims=True))
+    return (prototypes @ l2_normalise(queries).T * lengths).T
 
 
 NEAREST_MEAN = Learner(
     fit_means,
     score_distances,
     on_products=Learner(_fit_on_products, _score_on_products, input="products"),
+)
+SIMPLESHOT = Learner(
+    fit_means,
+    score_distances,
+    transform=l2_normalise,
+    on_products=Learner(
+        _fit_on_products, _score_on_products, input="products", transform=l2_normalise
+    ),
+    forms={"easyfsl": Learner(fit_means, score_cosines)},
 )
 FINETUNE = Learner(finetune, score_cosines, lambda task: FinetuneParams())

@@ -6,7 +6,19 @@ from functools import partial
 from typing import Any
 
 from jfsl.errors import InputError, unknown
-from jfsl.learners import head, prototypes, ridge, ridge_text, span, sur, vision_language
+from jfsl.learners import (
+    adaptation,
+    head,
+    logistic,
+    overrides,
+    prototypes,
+    ridge,
+    ridge_text,
+    scikit,
+    span,
+    sur,
+    vision_language,
+)
 from jfsl.learners.base import Learner
 from jfsl.learners.ensembles import ENSEMBLES, per_block
 from jfsl.learners.settings import PUBLISHED, Settings, head_params
@@ -22,6 +34,8 @@ from jfsl.learners.trained import (
     relationnet,
 )
 from jfsl.learners.trained.base import Trained
+from jfsl.learners.transductive import alpha_tim, bdcspn, finetune, laplacianshot, oslo, ptmap, tim
+from jfsl.learners.transductive import ridge as transductive_ridge
 from jfsl.runtime import plugins
 
 
@@ -34,6 +48,9 @@ class Method:
     ensemble: str = ""  # How a learner's fits per block are combined; if empty, they are not.
     built_in: bool = True
     head_settings: str = ""  # Where they come from, if not from the paper.
+    settings: str = ""  # Those that are not its defaults.
+    searched_on: str = ""
+    candidate: bool = False  # Whether a search is still to choose between it and its namesakes.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Ours are pickled by name."""
@@ -41,7 +58,22 @@ class Method:
             return find_method, (self.name,)
         return super().__reduce_ex__(protocol)
 
+    def with_values(self, values: overrides.Values, searched_on: str = "") -> "Method":
+        if not values:
+            return self
+        learner = overrides.with_values(self.name, self.learner, values, self.built_in)
+        settings = overrides.describe(values)
+        return dataclasses.replace(
+            self,
+            learner=learner,
+            settings=settings,
+            searched_on=searched_on,
+            candidate=bool(searched_on),
+        )
+
     def check_inputs(self, text_tower: bool, images: bool) -> None:
+        if self.learner.input == "pixels" and not images:
+            raise InputError(f"{self.name} adapts a network, so it needs images, not features.")
         if self.learner.reads_names and not text_tower:
             raise InputError(
                 f"{self.name} reads the classes' names, so it needs an extractor that has a text "
@@ -49,6 +81,15 @@ class Method:
             )
         if self.learner.views and not images:
             raise InputError(f"{self.name} crops its examples, so it needs images, not features.")
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.settings})" if self.settings else self.name
+
+    @property
+    def identity(self) -> str:
+        """Names its program. A user's own has none, since it may close over values that change."""
+        return self.title if self.built_in else ""
 
     @property
     def one_per_block(self) -> bool:
@@ -75,6 +116,19 @@ _TABLE: dict[str, Learner | Trained] = {
     "ncc_single": per_block(sur.NCC),
     "nearest_mean": prototypes.NEAREST_MEAN,
     "finetune": prototypes.FINETUNE,
+    "logistic": logistic.LEARNER,
+    "simpleshot": prototypes.SIMPLESHOT,
+    "bdcspn": bdcspn.LEARNER,
+    "laplacianshot": laplacianshot.LEARNER,
+    "tim": tim.LEARNER,
+    "alpha_tim": alpha_tim.LEARNER,
+    "ptmap": ptmap.LEARNER,
+    "transductive_finetune": finetune.LEARNER,
+    "oslo": oslo.LEARNER,
+    "ridge_transductive": transductive_ridge.LEARNER,
+    "url": adaptation.URL,
+    "tsa": adaptation.TSA,
+    "ln_tune": adaptation.LN_TUNE,
     "ridge_text": ridge_text.LEARNER,
     "zero_shot": vision_language.ZERO_SHOT,
     "tip_adapter": vision_language.TIP_ADAPTER,
@@ -103,7 +157,7 @@ TRAINED = {name: method for name, method in TRAINABLE.items() if method.has_rule
 
 
 def look_up(given: Any) -> Method | Trained:
-    """Takes a name, `package.module:name`, a Learner, or any object with `fit` and `score`."""
+    """Takes a name, `package.module:name`, a Learner or the like, or a scikit-learn classifier."""
     if isinstance(given, Method):
         return given
     if not isinstance(given, str):
@@ -131,8 +185,13 @@ def find_trained(name: str) -> Trained:
 
 
 def _adopt(name: str, own: Any) -> Method:
+    if (classifier := scikit.as_classifier(own)) is not None:
+        own = scikit.learner(classifier)
     if not all(callable(getattr(own, function, None)) for function in ("fit", "score")):
-        raise InputError(f"Method {name} must be a jfsl.Learner, with functions fit and score.")
+        raise InputError(
+            f"Method {name} must be a jfsl.Learner, with functions fit and score, or a classifier "
+            "of scikit-learn."
+        )
     if not isinstance(own, Learner):
         fields = [field.name for field in dataclasses.fields(Learner) if hasattr(own, field.name)]
         own = Learner(**{field: getattr(own, field) for field in fields})

@@ -21,10 +21,12 @@ from jfsl.learners.base import (
     Mask,
     Scores,
     Task,
+    has_classmate,
     inverse_root,
     l2_normalise,
     mix,
     one_hot,
+    shot_numbers,
 )
 from jfsl.learners.least_squares import Problem, positive_inverse, solve, solve_dual
 from jfsl.runtime.products import materialised, tensor_cores
@@ -37,13 +39,14 @@ NEAR_DUPLICATE = 0.05
 
 class RidgeParams(NamedTuple):
     strong: tuple[bool, ...]  # The blocks that the prior favours.
-    dominance: float = 2.0
+    dominance: float = 3.0
     penalty: float = 0.1  # As a share of the mean squared norm.
     sharpness: float = 12.0  # The inverse temperature, from two shots on.
     prior_width: float = 0.5  # The priors' standard deviation, in the logarithm.
     steps: int = 6
     evenness: float = 0.5  # The power of its variance that each feature is divided by.
     blend: float = 0.5  # The cosines' share of the scores, given many shots.
+    caution: float = 1.0  # The power of its own spread that a trusted block's weight follows.
 
 
 class Linear(NamedTuple):
@@ -70,20 +73,35 @@ class HeldOut(NamedTuple):
     mask: Mask
 
 
+class Metric(NamedTuple):
+    """The space in which the regression was solved, and the factor on its scores."""
+
+    means: Float[Array, " dim"]
+    scales: Float[Array, " dim"]
+    sharpness: Float[Array, ""]
+
+    def embed(self, blocks: Blocks) -> Float[Array, "image dim"]:
+        return (jnp.hstack(blocks) - self.means) * self.scales
+
+
+class Fit(NamedTuple):
+    linear: Linear
+    held_out: HeldOut | None
+    metric: Metric
+
+
 def fit(
     params: RidgeParams, key: PRNGKeyArray, support: Blocks, labels: Labels, mask: Mask
 ) -> Linear:
-    return fit_and_hold_out(params, support, labels, mask)[0]
+    return fit_in_full(params, support, labels, mask).linear
 
 
-def fit_and_hold_out(
-    params: RidgeParams, support: Blocks, labels: Labels, mask: Mask
-) -> tuple[Linear, HeldOut | None]:
+def fit_in_full(params: RidgeParams, support: Blocks, labels: Labels, mask: Mask) -> Fit:
     problem = Problem.of(labels, mask)
     variances = [problem.variance(block) for block in support]
     spreads = jnp.stack([own.sum() for own in variances])
     evening = [_evening(params, own, problem) for own in variances]
-    weights, penalty = _prior_weights(params, spreads), jnp.asarray(params.penalty)
+    weights, penalty = prior_weights(params, spreads), jnp.asarray(params.penalty)
     rows, several_shots = _tuning_rows(labels, mask), len(labels) > mask.ways
     subset_mask = mask._replace(support=mask.support[rows])
     centre = Problem.of(labels[rows], subset_mask).centre
@@ -121,7 +139,8 @@ def fit_and_hold_out(
         held_out = HeldOut(rows, sharpness * left_out, labels[rows], fair)
     solution *= sharpness * scales[:, None]
     shares = weights * (spreads + 1e-12)
-    return Linear(solution, -means @ solution, shares / shares.sum()), held_out
+    linear = Linear(solution, -means @ solution, shares / shares.sum())
+    return Fit(linear, held_out, Metric(means, scales, sharpness))
 
 
 @tensor_cores()
@@ -132,14 +151,16 @@ def score(params: RidgeParams, state: Linear, queries: Blocks) -> Scores:
     return sum((block @ part for block, part in zip(queries, parts, strict=True)), state.bias)
 
 
-def _prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Float[Array, " block"]:
+def prior_weights(params: RidgeParams, spreads: Float[Array, " block"]) -> Float[Array, " block"]:
     """Equal weights, except that a trusted block outweighs all other blocks together.
 
-    Its own spread is left in. That shrinks on images unlike its training data, and its say with it.
+    Its own spread shrinks on images unlike its training data, and its say shrinks with that.
     """
     strong = jnp.array(params.strong)
     others = jnp.where(strong, 0, spreads).sum()
-    return jnp.where(strong & (others > 1e-6), params.dominance * others, 1.0)
+    return jnp.where(
+        strong & (others > 1e-6), params.dominance * others * spreads**params.caution, 1.0
+    )
 
 
 def _evening(params: RidgeParams, variances: Array, problem: Problem) -> Float[Array, " dim"]:
@@ -167,10 +188,8 @@ def _blending(params: RidgeParams, fitted: Array, labels: Labels, mask: Mask) ->
 def _tuning_rows(labels: Labels, mask: Mask) -> Array | slice:
     if len(labels) <= _TUNING_IMAGES:
         return slice(None)
-    members = one_hot(labels, mask)
-    shot = (members.cumsum(0) * members).sum(1)
-    has_several = members @ members.sum(0) > 1
-    order = jnp.lexsort((labels, (shot - 1) // _TUNING_SHOTS, ~has_several, ~mask.support))
+    rounds = (shot_numbers(labels, mask) - 1) // _TUNING_SHOTS
+    order = jnp.lexsort((labels, rounds, ~has_classmate(labels, mask), ~mask.support))
     return order[:_TUNING_IMAGES]
 
 

@@ -23,6 +23,7 @@ from jfsl.learners.base import (
     Texts,
     class_means,
     cross_entropy,
+    has_classmate,
     inverse_root,
     l2_normalise,
     one_hot,
@@ -37,6 +38,7 @@ class TextParams(NamedTuple):
     meaningless: float = 0.9  # The prior probability that the names say nothing.
     # The names repeat some of the examples' evidence, so they keep only this share of their weight.
     share: float = 0.5
+    one_shot_share: float = 0.75
     scale: float = 120.0  # Of the cosines, for classes without examples.
     margin: float = 2.0  # By which an example's class must beat those classes.
     reach: float = 2.0  # How fast that help fades with the distance from the examples.
@@ -61,12 +63,11 @@ def fit(
     means = l2_normalise(class_means(_comparable(support, texts), labels, mask))
     if not len(labels):
         width, zeros = sum(block.shape[1] for block in support), jnp.zeros(mask.ways)
-        shares = jnp.array([text is not None for text in texts], float)
-        nothing = ridge.Linear(jnp.zeros((width, mask.ways)), zeros, shares / shares.sum())
+        nothing = ridge.Linear(jnp.zeros((width, mask.ways)), zeros, jnp.zeros(len(texts)))
         return State(nothing, texts, jnp.zeros(()), has_examples, only_named, means, zeros)
 
     compressed = tuple(map(ridge.compress, support))
-    images, held_out = ridge.fit_and_hold_out(
+    images, held_out, _ = ridge.fit_in_full(
         ridge.RidgeParams(params.strong), compressed, labels, known
     )
     # Some names are close to every image, and some images to every name.
@@ -76,7 +77,8 @@ def fit(
     spread = inverse_root(
         mask.support @ (centred**2).sum(1) / mask.support.sum() / has_examples.sum()
     )
-    weight = params.share * spread * _trust(params, spread * centred, labels, known)
+    share = jnp.where(has_classmate(labels, mask).any(), params.share, params.one_shot_share)
+    weight = share * spread * _trust(params, spread * centred, labels, known)
     sharpness = jnp.ones(())
     if held_out:
         sharpness, factor = _balance(held_out, weight * centred[held_out.rows])
@@ -140,7 +142,9 @@ def _balance(held_out: ridge.HeldOut, names: Float[Array, "held way"]) -> Float[
 
 
 def _params(task: Task) -> TextParams:
-    return TextParams(ridge.params_for(task).strong)
+    params = TextParams(ridge.params_for(task).strong)
+    # One image of one extractor is the weakest evidence that examples can give.
+    return params._replace(one_shot_share=1.0) if len(task.blocks) == 1 else params
 
 
 LEARNER = Learner(

@@ -82,15 +82,15 @@ class Extractor:
         with devices.targeting(precision=precision), tensor_cores():
             images = normalise(pixels, self.mean, self.std).astype(precision)
             if outputs == [Output()]:
-                return [_pooled(self.network(images), len(pixels))]
+                return [pooled(self.network(images), len(pixels))]
             layers = list(self.network.intermediates(images))  # type: ignore[attr-defined]
             outputs = outputs or [Output(number + 1) for number in range(len(layers))]
             if max(output.layer for output in outputs) > len(layers):
                 raise InputError(f"{self.name} has only the layers 1 to {len(layers)}.")
-            return [_pooled(layers[layer - 1], len(pixels), how) for layer, how in outputs]
+            return [pooled(layers[layer - 1], len(pixels), how) for layer, how in outputs]
 
 
-def _pooled(output: Array | Layer, count: int, pooling: str = "") -> Features:
+def pooled(output: Array | Layer, count: int, pooling: str = "") -> Features:
     if isinstance(output, Layer):
         output = output.maps if pooling else output.summary
     if output.ndim not in ((4,) if pooling else (2, 4)) or len(output) != count:
@@ -101,7 +101,7 @@ def _pooled(output: Array | Layer, count: int, pooling: str = "") -> Features:
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    build: Callable[[Checkpoint], Any]
+    build: partial[Any]  # Of the architecture's class. It takes a checkpoint.
     repository: Repository
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
@@ -110,9 +110,9 @@ class Pretrained:
     trusted: bool = False
     text: Config | None = None  # Its text tower.
 
-    def load(self, name: str, tensors: Checkpoint) -> Extractor:
+    def load(self, name: str, tensors: Checkpoint, frozen: bool = True) -> Extractor:
         dtype = devices.target().precision if self.sixteen_bits else "float32"
-        network = for_inference(self.build(tensors), dtype)
+        network = for_inference(self.build(tensors), dtype) if frozen else self.build(tensors)
         origin = tensors.close(), True, self.trusted, pretraining(name)
         return Extractor(name, network, self.view, self.mean, self.std, *origin)
 
@@ -126,7 +126,7 @@ def transformer(config: Mapping[str, Any], repository: Repository, **fields: Any
     return Pretrained(build, repository, trusted=trusted, text=text, **fields)
 
 
-_LIBRARY: dict[str, Callable[[Checkpoint], Any]] = {
+_LIBRARY: dict[str, partial[Any]] = {
     "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),
     "resnet34": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=False),
     "resnet50": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),

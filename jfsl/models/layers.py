@@ -75,6 +75,8 @@ class BatchNorm(nnx.Module):
 class Conv(nnx.Module):
     """A convolution with PyTorch's symmetric padding. `name` is a checkpoint's for it."""
 
+    adapter: Any = None  # A 1 × 1 convolution beside it, which an episode may add and train.
+
     def __init__(
         self, source: Source, name: str, inputs: int, outputs: int, size: int, stride: int = 1
     ) -> None:
@@ -89,7 +91,10 @@ class Conv(nnx.Module):
         return self.kernel[...]
 
     def __call__(self, x: Maps) -> Maps:
-        return convolve(x, self.effective_kernel().astype(x.dtype), self.stride)
+        maps = convolve(x, self.effective_kernel().astype(x.dtype), self.stride)
+        if self.adapter is None:
+            return maps
+        return maps + convolve(x, self.adapter[...][None, None], self.stride)
 
 
 class ConvNorm(Conv):

@@ -46,6 +46,16 @@ class Recipe:
     aligned: bool = False  # See `View`.
     normalisation: Sequence[Sequence[float]] = (IMAGENET_MEAN, IMAGENET_STD)
     members: int = 1
+    inner_steps: int = 0  # See `TrainOptions`.
+    inner_lr: float = 0.0
+    # The settings that were chosen among others, on its validation classes.
+    searched: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def inner(self) -> dict[str, Any]:
+        """The settings of an episode's fit that are not the published ones."""
+        values = {"inner_steps": self.inner_steps, "inner_lr": self.inner_lr}
+        return {name: value for name, value in values.items() if value}
 
     @property
     def datasets(self) -> list[str]:

@@ -88,6 +88,17 @@ class ExtractorSpec:
         is_text = isinstance(self.source, str)
         return adopt(self.name, plugins.resolve(self.source) if is_text else self.source)
 
+    @property
+    def architecture(self) -> type:
+        return type(self.load().network)
+
+    def load_trainable(self) -> Extractor:
+        return self.load()
+
+
+class RawPixels(ExtractorSpec):
+    """In place of an extractor, for a method that adapts its whole network. `source` is a View."""
+
 
 @dataclasses.dataclass(frozen=True)
 class BuiltIn(ExtractorSpec):
@@ -132,6 +143,13 @@ class BuiltIn(ExtractorSpec):
 
     def load(self) -> Extractor:
         return self.entry.load(self.name, self.checkpoint())
+
+    @property
+    def architecture(self) -> Any:
+        return self.entry.build.func
+
+    def load_trainable(self) -> Extractor:
+        return adopt(self.name, self.entry.load(self.name, self.checkpoint(), frozen=False))
 
     def load_text(self) -> TextTower:
         assert self.entry.text
@@ -179,6 +197,7 @@ class FromHub(BuiltIn):
 @dataclasses.dataclass(frozen=True)
 class FromTimm(BuiltIn):
     text_tower = stamp = ""
+    architecture = object  # It is not written in Flax.
 
     def file(self) -> None:
         return None

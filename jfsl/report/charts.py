@@ -1,5 +1,6 @@
 """The report's charts, as SVG."""
 
+import dataclasses
 import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +13,9 @@ from matplotlib.figure import Figure
 from jfsl.evaluation.results import Result, Tables
 from jfsl.report.tables import Names, by_setting, grouped
 
-_COLOURS = matplotlib.color_sequences["tab10"]
+_COLOURS = [*matplotlib.color_sequences["tab20"][::2], *matplotlib.color_sequences["tab20"][1::2]]
 _PANELS_PER_ROW = 3
+_IMBALANCE = "imbalance (the Dirichlet's parameter)"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "jfsl",
@@ -55,8 +57,15 @@ def _accuracy_charts(results: Sequence[Result], names: Names) -> Iterator[Chart]
             svg = _panels(panels, lambda axes, own: _lines(axes, own, axis, x, names, colours))
             yield Chart(f"Accuracy against {axis}{which}", svg, colours)
 
-    yield from lines("ways", lambda r: r.ways, lambda r: f", {r.shots}-shot")
-    yield from lines("shots", lambda r: r.shots, lambda r: f", {r.ways}-way")
+    yield from lines("ways", lambda r: r.ways, lambda r: f", {r.shots}-shot{_queries(r)}")
+    yield from lines("shots", lambda r: r.shots, lambda r: f", {r.ways}-way{_queries(r)}")
+    # From balanced queries on the left to the smallest parameter, which is the most unequal.
+    levels = sorted({result.imbalance for result in shown}, key=lambda a: -a if a else -np.inf)
+    yield from lines(
+        _IMBALANCE,
+        lambda r: 1 + levels.index(r.imbalance),
+        lambda r: f", {dataclasses.replace(r, imbalance=0).setting}",
+    )
     yield from lines(
         "milliseconds an episode", lambda r: 1e3 * r.seconds / r.episodes, lambda r: ""
     )
@@ -64,6 +73,11 @@ def _accuracy_charts(results: Sequence[Result], names: Names) -> Iterator[Chart]
     if wide:
         svg = _panels(wide, lambda axes, own: _radar(axes, own, names, colours), polar=True)
         yield Chart(f"Accuracy across datasets{which}", svg, colours)
+
+
+def _queries(result: Result) -> str:
+    """What its setting says beyond the ways and shots."""
+    return str(result.setting).partition("-shot")[2]
 
 
 def _lines(
@@ -74,7 +88,7 @@ def _lines(
     names: Names,
     colours: Mapping[str, str],
 ) -> None:
-    timed = label not in ("ways", "shots")
+    timed = label not in ("ways", "shots", _IMBALANCE)
     for row, own in grouped(sorted(results, key=x), names.row).items():
         points = np.array([(x(result), result.accuracy, result.ci95) for result in own]).T
         axes.errorbar(*points, fmt="o" if timed else "o-", ms=3.5, lw=1.3, color=colours[row])
@@ -85,7 +99,11 @@ def _lines(
         axes.xaxis.set_minor_formatter(matplotlib.ticker.NullFormatter())
         axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3), numticks=12))
     else:
-        axes.set_xticks(sorted(set(map(x, results))))
+        ticks = {
+            x(r): (f"{r.imbalance:g}" if r.imbalance else "none") if label == _IMBALANCE else x(r)
+            for r in results
+        }
+        axes.set_xticks(list(ticks), list(ticks.values()))
 
 
 def _radar(axes: Any, results: Sequence[Result], names: Names, colours: Mapping[str, str]) -> None:

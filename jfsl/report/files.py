@@ -33,7 +33,7 @@ def write_results(
     texts = {f"{name}.csv": _csv(rows) for name, rows in sheets.items() if rows}
     texts["config.json"] = json.dumps({"format": RESULTS_VERSION, **run}, indent=2, default=repr)
     unchanged = stored.FILE in present and (workdir / stored.FILE).read_bytes() == whole
-    pages = {f"report{suffix}" for suffix in (".html", ".md", ".tex")}
+    pages = {f"report{suffix}" for suffix in page.OPENINGS}
     if not (unchanged and pages <= present):
         texts |= {f"report{suffix}": text for suffix, text in page.render(results, tables).items()}
 
@@ -76,7 +76,16 @@ def _row(result: Result) -> dict[str, object]:
         "left_out": result.left_out,
         "seen_classes": result.seen_classes,
         "class_names": result.class_names,
+        "adapts": result.adapts,
+        **_protocol(result),
+        "auroc": "" if result.aurocs is None else f"{result.auroc:.3f}",
+        "auroc_ci95": "" if result.aurocs is None else f"{half_interval(result.aurocs):.3f}",
     }
+
+
+def _protocol(result: Result) -> dict[str, object]:
+    fields = "sampler", "imbalance", "unknown", "settings", "searched_on"
+    return {name: getattr(result, name) for name in fields}
 
 
 def _selection(results: Sequence[Result]) -> Iterator[dict[str, object]]:
@@ -88,6 +97,7 @@ def _selection(results: Sequence[Result]) -> Iterator[dict[str, object]]:
                 "selection": mean,
                 "ci95": ci95,
                 "seen_classes": result.seen_classes,
+                **_protocol(result),
             }
 
 

@@ -17,6 +17,8 @@ def to_bytes(results: Sequence[Result], tables: Tables) -> bytes:
         fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         del fields["origin"], fields["key"]
         arrays[f"{number}/accuracies"] = fields.pop("accuracies")
+        if (aurocs := fields.pop("aurocs")) is not None:
+            arrays[f"{number}/aurocs"] = aurocs
         for block, values in enumerate(result.selection.values()):
             arrays[f"{number}/selection/{block}"] = values
         cells.append(fields | {"selection": list(result.selection)})
@@ -32,5 +34,6 @@ def load(workdir: Path) -> tuple[list[Result], Tables]:
             blocks = enumerate(fields["selection"])
             fields["selection"] = {n: arrays[f"{number}/selection/{b}"] for b, n in blocks}
             fields["extractors"] = tuple(fields["extractors"])
+            fields["aurocs"] = arrays.get(f"{number}/aurocs")
             results.append(Result(accuracies=arrays[f"{number}/accuracies"], **fields))
         return results, header["tables"]

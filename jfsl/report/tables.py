@@ -1,12 +1,12 @@
 """The report's tables, as text that any format can show."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jfsl.evaluation.results import Result, Tables, half_interval
+from jfsl.evaluation.results import Result, Tables, half_interval, students_half_interval
 from jfsl.models.specs import beyond_ilsvrc, layer_range
 from jfsl.report import chowdhury, dvornik
 from jfsl.report.quoted import MARKS
@@ -14,6 +14,7 @@ from jfsl.report.quoted import MARKS
 _ALL_PAIRS_UP_TO = 6
 STUDY_TITLES = {
     "head_settings": "The best settings of the head",
+    "trials": "The settings that were tried on validation classes",
     "importance": "The extractors' percentages of the most important fifth of the features",
     "importance_pairs": "Agreement on which features matter",
 }
@@ -26,6 +27,10 @@ class Table(NamedTuple):
     words: int = 1  # This many columns hold names, and the rest figures.
     notes: Sequence[str] = ()
     shades: Sequence[Sequence[float | None]] = ()  # From 0 to 1, per row and column of figures.
+    spans: Sequence[tuple[str, int]] = ()  # Headings above the header, with their widths.
+    groups: Mapping[int, str] = {}  # Headings before some rows.
+    bold: Collection[tuple[int, int]] = ()  # Rows and columns.
+    citations: Sequence[str] = ()  # A key for each row, or nothing.
 
 
 def grouped[Key: Hashable](
@@ -52,6 +57,15 @@ class Names:
         self.legend = [f"{name.capitalize()}: {', '.join(b)}." for b, name in self._sets.items()]
         trainings = dict.fromkeys(run for r in results for run in r.training.split("; "))
         self.legend += [f"{text}." for text in trainings if text]
+        for name, own in grouped((r for r in results if r.searched_on), lambda r: r.method).items():
+            chosen = grouped(own, lambda r: r.settings)
+            where = {
+                k: " and ".join(dict.fromkeys(self._place(r, own) for r in v))
+                for k, v in chosen.items()
+            }
+            texts = (text + f" for {places}" * (len(where) > 1) for text, places in where.items())
+            self.legend.append(f"The search gave {name} {'; '.join(texts)}.")
+        self.legend += dict.fromkeys(result.remark for result in results if result.remark)
         self._precisions = {result.precision for result in results}
         if self._precisions - {"float32"}:
             self.legend.append(f"Precision: {' and '.join(sorted(self._precisions))}.")
@@ -61,16 +75,23 @@ class Names:
         if more := beyond_ilsvrc([name for result in results for name in result.extractors]):
             self.legend.append(f"Trained on more than ILSVRC-2012: {more}.")
 
-    def method(self, result: Result) -> str:
-        remarks = ["transductive"] * result.transductive + [
-            result.head_settings,
-            result.variant,
-            result.run,
-        ]
-        remarks += ["with class names"] * result.class_names
+    def method(self, result: Result, grouped: bool = False) -> str:
+        """A `grouped` table says elsewhere what kind of method it is, and if it was searched."""
+        settings = "searched" * (not grouped) if result.searched_on else result.settings
+        remarks = ["transductive"] * (result.transductive and not grouped)
+        remarks += [settings, result.head_settings, result.variant, result.run]
+        remarks += ["with class names"] * (result.class_names and not grouped)
         remarks += ["trained on these classes"] * result.seen_classes
         remarks.append(result.precision * (len(self._precisions) > 1))
         return " ".join([result.method, *(f"({remark})" for remark in remarks if remark)])
+
+    def _place(self, result: Result, others: Sequence[Result]) -> str:
+        """What tells it from the others, of all that a search's choice may depend on."""
+        facts = [
+            (r.dataset, self.extractors(r), f"{r.ways}-way", f"{r.shots}-shot")
+            for r in (result, *others)
+        ]
+        return " ".join(own[0] for own in zip(*facts, strict=True) if len(set(own)) > 1)
 
     def extractors(self, result: Result) -> str:
         blocks = result.extractors
@@ -88,14 +109,19 @@ def accuracy(result: Result) -> str:
     return "failed" if result.failure else f"{result.accuracy:.2f} ± {result.ci95:.2f}"
 
 
+def auroc(result: Result) -> str:
+    own = np.asarray(result.aurocs)
+    return "failed" if result.failure else f"{own.mean():.2f} ± {half_interval(own):.2f}"
+
+
 def episodes(results: Sequence[Result]) -> str:
     least, most = (extreme(result.episodes for result in results) for extreme in (min, max))
     return f"{least:,} episodes" if least == most else f"{least:,} to {most:,} episodes"
 
 
 def by_setting(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
-    for _, own in sorted(grouped(results, lambda r: (r.ways, r.shots)).items()):
-        yield str(own[0].setting), own
+    ordered = sorted(results, key=lambda r: (r.ways * (r.sampler == "fixed"), r.shots, r.imbalance))
+    return iter(grouped(ordered, lambda result: str(result.setting)).items())
 
 
 def accuracy_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:
@@ -105,8 +131,9 @@ def accuracy_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:
         for dataset, cells in grouped(own, names.dataset).items():
             keyed = {(names.method(r), names.extractors(r)): r for r in cells}
             columns[dataset, False] = {row: accuracy(result) for row, result in keyed.items()}
-            for paper in (chowdhury, dvornik):
-                printed = {row: paper.figure(result) for row, result in keyed.items()}
+            plain = own[0].sampler != "split" and not (own[0].imbalance or own[0].unknown)
+            for paper in (chowdhury, dvornik) if plain else ():
+                printed = {row: "" if r.settings else paper.figure(r) for row, r in keyed.items()}
                 printed |= {(name, ""): figure for name, figure in paper.baselines(cells).items()}
                 if any(printed.values()):
                     columns[dataset, True], credits[paper.CREDIT] = printed, None
@@ -148,7 +175,8 @@ def _difference(a: Result | None, b: Result | None) -> str:
         return ""
     count = min(a.episodes, b.episodes)
     differences = a.accuracies[:count] - b.accuracies[:count]
-    return f"{differences.mean():+.2f} ± {half_interval(differences):.2f}"
+    half = (students_half_interval if a.sampler == "split" else half_interval)(differences)
+    return f"{differences.mean():+.2f} ± {half:.2f}"
 
 
 def selection_tables(results: Sequence[Result], names: Names) -> Iterator[Table]:

@@ -11,7 +11,9 @@ from jfsl.models.specs import beyond_ilsvrc
 from jfsl.report import tables
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], words: int = 1, stderr: bool = False
+) -> None:
     """Aligns the first `words` columns left and the others, which hold figures, right."""
     table = Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for column, title in enumerate(header):
@@ -19,7 +21,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], words: 
     for row in rows:
         table.add_row(*map(str, row))
     # Users' names are not markup, and a narrow terminal must not cut figures off.
-    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=10_000, stderr=stderr).print(table)
 
 
 def print_pretraining(extractors: Sequence[str]) -> None:
@@ -30,14 +32,21 @@ def print_pretraining(extractors: Sequence[str]) -> None:
 def print_results(results: Sequence[Result]) -> None:
     names = tables.Names(results)
     for dataset, own in tables.grouped(results, names.dataset).items():
-        columns = {
-            setting: {(names.method(r), names.extractors(r)): tables.accuracy(r) for r in cells}
-            for setting, cells in tables.by_setting(own)
-        }
-        rows = tables.grouped(own, lambda r: (names.method(r), names.extractors(r)))
-        print(f"\n{dataset}: accuracy in percent over {tables.episodes(own)}, ± 95% interval")
-        figures = ([*row, *(column.get(row, "") for column in columns.values())] for row in rows)
-        print_table(["method", "extractors", *columns], figures, words=2)
+        open_set = [result for result in own if result.unknown]
+        for what, figure, shown in (
+            ("accuracy", tables.accuracy, own),
+            ("AUROC", tables.auroc, open_set),
+        ):
+            if not shown:
+                continue
+            columns = {
+                setting: {(names.method(r), names.extractors(r)): figure(r) for r in cells}
+                for setting, cells in tables.by_setting(shown)
+            }
+            rows = tables.grouped(shown, lambda r: (names.method(r), names.extractors(r)))
+            print(f"\n{dataset}: {what} in percent over {tables.episodes(shown)}, ± 95% interval")
+            figures = ([*row, *(own.get(row, "") for own in columns.values())] for row in rows)
+            print_table(["method", "extractors", *columns], figures, words=2)
     for line in names.legend:
         print(line)
 

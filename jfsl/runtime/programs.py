@@ -32,6 +32,9 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+# Loading a program again takes longer than a GPU runs it, so the latest outlive their compiler.
+_MOST_KEPT = 64
+_kept: dict[object, jax.stages.Compiled] = {}
 _needs: weakref.WeakKeyDictionary[jax.stages.Compiled, int] = weakref.WeakKeyDictionary()
 
 
@@ -101,27 +104,38 @@ def memory_needed(program: jax.stages.Compiled) -> int:
 
 
 class Compiler:
-    """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them."""
+    """Calls functions as `jax.jit` does, and keeps count of the time spent compiling them.
+
+    Functions with the same `key` must compute the same. Other compilers get their programs too.
+    """
 
     def __init__(self, frugal: bool = False) -> None:
         self.seconds, self._frugal = 0.0, frugal
         self._programs: dict[object, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, function: Callable[..., Any], *arguments: PyTree) -> PyTree:
-        return self.compiled(function, *arguments)(*arguments)
+    def __call__(self, function: Callable[..., Any], *arguments: PyTree, key: str = "") -> PyTree:
+        return self.compiled(function, *arguments, key=key)(*arguments)
 
-    def compiled(self, function: Callable[..., Any], *arguments: PyTree) -> jax.stages.Compiled:
+    def compiled(
+        self, function: Callable[..., Any], *arguments: PyTree, key: str = ""
+    ) -> jax.stages.Compiled:
         arrays, structure = jax.tree.flatten(arguments)
-        signature = (function, devices.target(), structure, *((a.shape, a.dtype) for a in arrays))
+        shapes = ((array.shape, array.dtype) for array in arrays)
+        signature = (key or function, self._frugal, devices.target(), structure, *shapes)
         with self._lock:
             if signature not in self._programs:
                 started = time.perf_counter()
                 try:
-                    lowered = lower(function, *arguments)
-                    self._programs[signature] = compile_program(lowered, self._frugal)
+                    self._programs[signature] = _kept.get(signature) or compile_program(
+                        lower(function, *arguments), self._frugal
+                    )
                 finally:
                     self.seconds += time.perf_counter() - started
+                if key:
+                    _kept[signature] = self._programs[signature]
+                    for old in list(_kept)[:-_MOST_KEPT]:
+                        _kept.pop(old, None)
             return self._programs[signature]
 
     def in_pages(

@@ -35,4 +35,5 @@ def run_1_to_2(header: Header, arrays: Arrays) -> None:
 
 
 def run_2_to_3(header: Header, arrays: Arrays) -> None:
-    """Only the checksum is new."""
+    """Adds the settings of an episode's own fit, where 0 stands for the published ones."""
+    header.update(inner_steps=0, inner_lr=0.0, searched={})

@@ -57,6 +57,7 @@ class Claim:
         stale = False
         if (folder / _RECORD).exists():
             earlier = json.loads((folder / _RECORD).read_bytes())
+            earlier = {"train.inner_steps": 0, "train.inner_lr": 0} | earlier  # Not in 0.2.0.
             changed = [name for name in record if earlier.get(name, record[name]) != record[name]]
             # A run that failed before its first checkpoint has nothing to lose.
             stale = bool(changed) and (folder / runs.FILE).exists()

@@ -28,8 +28,11 @@ _CHECKPOINTS = "checkpoints"
 _LOG_EVERY = 10
 
 
-def train(training: Training) -> None:
-    """Trains from the latest checkpoint, if there is one, and keeps the best model in the run."""
+def train(training: Training) -> float:
+    """Trains from the latest checkpoint, if there is one, and keeps the best model in the run.
+
+    Returns that model's accuracy in validation.
+    """
     claim = Claim(training)
     model = training.new_model()
     stepper = Stepper(training, model)
@@ -41,7 +44,8 @@ def train(training: Training) -> None:
         best: Any = saved["best"]
         if resumed and int(state.step) >= training.steps:
             runs.load(training.folder)  # This refuses a damaged one.
-            return _say(training, f"is trained: {_summary(training, best)}")
+            _say(training, f"is trained: {_summary(training, best)}")
+            return float(best["accuracy"])
         started, unsaved = time.perf_counter(), None
         validation = Validation(training, model, stepper.precision)
         with _logs(training, int(state.step)) as (writer, bar):
@@ -69,6 +73,7 @@ def train(training: Training) -> None:
     host.keep_freed_memory()
     cluster.gather()
     _say(training, f"trained in {time.perf_counter() - started:.0f} s: {_summary(training, best)}")
+    return float(best["accuracy"])
 
 
 def is_finished(training: Training) -> bool:

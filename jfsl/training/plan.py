@@ -97,6 +97,8 @@ class Training:
             aligned=train.aligned,
             normalisation=(HALF, HALF) if self.method.in_bank else (IMAGENET_MEAN, IMAGENET_STD),
             members=train.members if self.method.ensemble else 1,
+            inner_steps=train.inner_steps,
+            inner_lr=train.inner_lr,
         )
 
     def describe(self) -> str:
@@ -200,6 +202,11 @@ def _check_fields(
     for name in _POSITIVE:
         if not (value := getattr(train, name)) > 0:
             raise InputError(f"train.{name} must be positive, not {value}.")
+    if min(inner := (train.inner_steps, train.inner_lr)) < 0 or (any(inner) and not method.inner):
+        raise InputError(
+            "train.inner_steps and train.inner_lr must be positive, and serve only maml, "
+            "meta_transfer, baseline and baseline_pp."
+        )
     if 0 < train.resize < train.size:
         raise InputError(f"train.resize must be 0, for whole images, or at least {train.size}.")
     if not len(train.beta) == len(train.auxiliary_temperature) == 2:

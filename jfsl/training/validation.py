@@ -34,7 +34,7 @@ class Validation:
             episodes, pixels = self._sample(dataset)
             table = FeatureTable(len(pixels), widths, functools.partial(self._read, pixels))
             self._domains.append((episodes, Loader(learner, table, 0, self._compiler)))
-        self._runners = PaddedRunners(learner, widths, training.setting, episodes)
+        self._runners = PaddedRunners(learner, table, training.setting, episodes)
 
     def accuracy(self, weights: Weights) -> float:
         self._weights = devices.replicate(weights)

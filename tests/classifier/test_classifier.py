@@ -8,7 +8,7 @@ import numpy as np
 import own
 import pytest
 import safetensors.numpy
-from conftest import WITHOUT_NAMES, clusters, large_but, make_folder, picture
+from conftest import FOR_CLASSIFIERS, clusters, make_folder, picture, slow_but
 from PIL import Image
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -34,7 +34,7 @@ def test_folders_paths_pillow_images_and_arrays_agree(photos):
     assert from_folder.score(make_folder(photos.with_name("new"), first=50)) == 1
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_scikit_learn_can_clone_cross_validate_and_search(photos):
     paths = sorted(photos.glob("*/*.png"))
     labels, estimator = [path.parent.name for path in paths], FewShotClassifier(("own:small",))
@@ -66,7 +66,8 @@ def test_any_labels_and_unequal_shots_survive_saving(tmp_path, labels):
 
 
 @pytest.mark.parametrize(
-    "method", large_but(("ridge", "ncc", "own:nearest_mean"), [*WITHOUT_NAMES, "own:nearest_mean"])
+    "method",
+    slow_but(("ridge", "ncc", "own:nearest_mean"), [*FOR_CLASSIFIERS, "own:nearest_mean"]),
 )
 def test_every_method_classifies_and_reloads(tmp_path, method):
     features, labels = clusters(4, 10, widths=(24,) if "single" in method else (24, 40), signal=1.5)
@@ -100,6 +101,7 @@ def test_the_whole_photo_is_seen():
     np.testing.assert_allclose(cropped, 0.5, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_saved_classifier_needs_no_images_and_refuses_other_weights(
     photos, tmp_path, monkeypatch
 ):
@@ -216,7 +218,7 @@ def test_later_damaged_and_foreign_files_are_refused(tmp_path):
             FewShotClassifier.load(tmp_path / name)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 3])
 def test_held_out_accuracy_is_at_chance_on_noise_even_with_near_duplicates(copies):
     figures = []

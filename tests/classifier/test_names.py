@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
-from conftest import RandomWeights, large_but, make_folder, picture, read_csv
+from conftest import RandomWeights, make_folder, picture, read_csv, slow_but
 
 import jfsl
 from jfsl import FewShotClassifier, cli
@@ -140,7 +140,7 @@ def test_names_alone_make_a_classifier_that_needs_no_text_tower(
     assert " of 8)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("known", large_but((2,), (1, 2, 4)))
+@pytest.mark.parametrize("known", slow_but((2,), (1, 2, 4)))
 def test_classes_without_examples_stand_beside_those_with_some(clip, tmp_path, known):
     photos = make_folder(tmp_path / "photos", [name.upper() for name in NAMES[:known]], 3)
     fitted = FewShotClassifier(preset="best").fit(photos, classes=NAMES)
@@ -151,7 +151,7 @@ def test_classes_without_examples_stand_beside_those_with_some(clip, tmp_path, k
         np.testing.assert_array_equal(again.predict_proba(NEW), fitted.predict_proba(NEW))
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["zero_shot", "tip_adapter", "gda"])
 def test_the_published_methods_classify_and_reload(clip, photos, tmp_path, method):
     fitted = FewShotClassifier(method=method).fit(photos)
@@ -159,9 +159,7 @@ def test_the_published_methods_classify_and_reload(clip, photos, tmp_path, metho
     assert list(FewShotClassifier.load(tmp_path / "model").predict(NEW)) == NAMES
 
 
-@pytest.mark.parametrize(
-    "method", large_but(("tip_adapter",), ("tip_adapter", "gda", "ridge_text"))
-)
+@pytest.mark.parametrize("method", slow_but(("tip_adapter",), ("tip_adapter", "gda", "ridge_text")))
 def test_a_sweep_reads_names_marks_them_and_records_them(clip, photos, sweep, embedded, method):
     fields = {"extractors": f"own:small,{clip}", "methods": f"zero_shot,{method},ncc"}
     rows = sweep(photos, **fields)
@@ -174,7 +172,23 @@ def test_a_sweep_reads_names_marks_them_and_records_them(clip, photos, sweep, em
     assert float(sweep(photos, workdir=sweep.workdir, **fields)[0]["accuracy"]) < 85
 
 
-@pytest.mark.large
+@pytest.mark.slow
+def test_a_split_tunes_on_validation_images_and_crops_only_the_training_ones(
+    clip, photos, sweep, embedded
+):
+    fields = {
+        "extractors": clip,
+        "methods": "gda,tip_adapter,zero_shot",
+        "episodes__sampler": "split",
+    }
+    for old, new in (("ant", "other"), ("bee", "ant"), ("other", "bee")):
+        (photos / old).rename(photos / new)
+    *tuned, misled = (float(row["accuracy"]) for row in sweep(photos, **fields))
+    assert min(tuned) > misled + 5  # Untuned, one shot would leave them with the names' answers.
+    assert len({pixels for name, pixels in embedded if name == clip}) == 24 + 10 * 12
+
+
+@pytest.mark.slow
 def test_stored_features_remember_their_text_tower(clip, photos, tmp_path, sweep):
     features, labels = jfsl.extract(photos, clip), np.repeat(NAMES, 6)
     assert jfsl.evaluate(features, labels, "zero_shot", 3, queries=2, episodes=9).accuracy > 85
@@ -188,7 +202,7 @@ def test_what_cannot_work_is_refused_before_any_embedding(clip, photos, sweep, e
     assert "such as siglip2_base" in sweep(photos, fails=True, methods="ridge_text")
     assert "must hold {}" in sweep(photos, fails=True, methods="gda", extractors=clip, prompts="x")
     for options, classes, cause in (
-        ({"preset": "fast"}, ["elk"], "ridge needs an example of each class, and elk has none"),
+        ({"preset": "fast"}, ["elk"], "ridge needs an example of each class, and has none of elk"),
         ({"preset": "fast", "prompts": "a {}"}, None, "does not read prompts"),
         ({"preset": "bset"}, None, "Did you mean 'best'"),
         ({"preset": "best", "extractors": "own:small"}, None, "text tower"),

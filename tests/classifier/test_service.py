@@ -35,7 +35,7 @@ def test_one_classifier_serves_threads_and_is_copied(photos, tmp_path):
         assert twin.held_out_ == fitted.held_out_
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_scikit_learns_checks_pass():
     outcomes = check_estimator(FewShotClassifier(), on_fail=None)
     failed = {
@@ -44,7 +44,7 @@ def test_scikit_learns_checks_pass():
     assert len(outcomes) > 40 and not failed
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_using_jfsl_leaves_its_host_as_it_was(photos):
     script = f"""if True:
         import ctypes, os
@@ -81,8 +81,8 @@ def test_copies_of_a_photo_are_held_out_together():
     images = [image for seed in range(20) for image in versions(seed)]
     labels = np.arange(120) // 30
     found = fitting.fit_images(images, labels, fitting.Choices(None, own.small, "ncc"))
-    assert found.groups.tolist() == np.arange(20).repeat(6).tolist()
-    assert found.model.held_out.low < 0.25 < found.model.held_out.high
+    assert found.examples.groups.tolist() == np.arange(20).repeat(6).tolist()
+    assert found.held_out.low < 0.25 < found.held_out.high
 
 
 def test_drawings_that_look_alike_do_not_lower_the_bar_for_strangers():
@@ -116,7 +116,7 @@ def test_given_groups_are_held_out_together():
     assert FewShotClassifier().fit(x, labels.repeat(3), labels.repeat(3)).held_out_ is None
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_estimate_and_its_interval_hold_on_new_rows():
     outcomes = []
     for seed in range(50):

@@ -10,28 +10,7 @@ import pytest
 from conftest import finish, make_folder, picture, pretrained, read_csv, start_python
 from PIL import Image
 
-from jfsl import cli
 from jfsl.classifier import labelling
-
-
-@pytest.fixture
-def jfsl(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0, extractors=("--extractors", "own:small")):
-        capsys.readouterr()
-        actual = cli.main([*map(str, arguments), *extractors])
-        output, errors = capsys.readouterr()
-        assert actual == status, errors
-        return errors if status else output
-
-    return run
-
-
-@pytest.fixture
-def fitted(jfsl, photos, tmp_path):
-    jfsl("fit", photos, "--output", "model")
-    return make_folder(tmp_path / "new", count=2, first=50)
 
 
 def test_help_imports_nothing_heavy():
@@ -158,14 +137,17 @@ def test_evaluate_counts_confusions_and_says_what_it_leaves_out(jfsl, fitted, ph
     shutil.copy(photos / "cat/0.png", fitted / "cat")
     (fitted / "dog").rename(fitted / "wolf")
     output = jfsl("evaluate", "model", "new", "-o", "matrix.csv")
-    assert re.search(r"bee +3 +66\.7%", output) and "Accuracy: 85.7% (6 of 7)" in output
+    assert (
+        re.search(r"bee +3 +100\.0% +66\.7% +80\.0%", output)
+        and "Accuracy: 85.7% (6 of 7)" in output
+    )
     assert (
         "no such class: wolf" in output and "1 of these images are the classifier's own" in output
     )
     assert list(read_csv("matrix.csv")[1].values()) == ["bee", "1", "2", "0", "0"]
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_default_classifier_on_real_flowers(jfsl, real_images, tmp_path):
     for name in ("dinov2_small", "resnet18"):
         pretrained(name)

@@ -171,7 +171,7 @@ def test_what_cannot_be_downloaded_says_what_to_fetch(data, tmp_path):
     assert "Did you mean 'omniglot'" in data("omniglott", status=1)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_real_omniglot_gets_its_published_split(data, served, reference, tmp_path):
     with tarfile.open(reference / "data/omniglot.tar.gz") as archive:
         archive.extractall(tmp_path / "data", filter="data")
@@ -184,6 +184,7 @@ def test_real_omniglot_gets_its_published_split(data, served, reference, tmp_pat
     assert "lacks Angelic-character01" in data("omniglot:test", status=1)
 
 
+@pytest.mark.slow
 def test_an_offline_sweep_lists_all_that_is_missing_or_makes_no_request(
     data, tmp_path, monkeypatch
 ):

@@ -170,7 +170,7 @@ def test_a_publishers_layout_and_class_folders_give_the_right_images(name, tmp_p
     assert list(open_dataset(name, str(tmp_path / "plain")).sizes) == [6] * 4
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_papers_config_runs_its_eight_protocols(tmp_path, sweep, embedded):
     for name in DATASETS:
         write(name, tmp_path)

@@ -16,9 +16,10 @@ import jfsl
 from jfsl import cli, config, experiment
 from jfsl.data.dataset import BlockSpec
 from jfsl.data.features import Block, Features
+from jfsl.data.samplers import choose_settings
 from jfsl.data.sources import open_path
 from jfsl.evaluation.leaks import Leaks
-from jfsl.evaluation.sweep import Sweep, choose_settings
+from jfsl.evaluation.sweep import Sweep
 from jfsl.evaluation.table import FeatureTable
 from jfsl.features.extraction import identify_all
 from jfsl.features.identity import shorten
@@ -84,6 +85,7 @@ def test_cells_of_one_name_each_get_a_row_and_a_label(photos, tmp_path):
     assert all(f"| {name} |" in words for name in methods)
 
 
+@pytest.mark.slow
 def test_trust_comes_from_a_spec_and_never_from_a_name(tmp_path, sweep):
     (good, poor), labels = clusters(widths=(24, 200))[0].values(), clusters()[1]
 
@@ -154,7 +156,7 @@ def test_imagenets_classes_are_refused_under_imagenets_networks(tmp_path, sweep)
     for sheet in ("results", "selection"):
         assert {row["seen_classes"] for row in read_csv(tmp_path / f"run/{sheet}.csv")} == {"True"}
     tables = (tmp_path / "run/report.md").read_text().split("###")[1:]
-    assert len(tables) == 3 and all("trained on these classes" in table for table in tables)
+    assert len(tables) == 4 and all("trained on these classes" in table for table in tables)
     assert sweep(root)[0]["seen_classes"] == "False"
 
 

@@ -91,13 +91,14 @@ def test_the_runner_ignores_padded_queries_and_classes():
     outcomes = []
     for episodes in (plain, padded._replace(seeds=plain.seeds)):
         learner, compiler = LEARNERS["hard_ensemble_span"].learner, programs.Compiler()
-        batches = runner.Runner(learner, widths, 4, episodes).outcomes(
+        batches = runner.Runner(learner, table, 4, episodes).outcomes(
             episodes, loader.Loader(learner, table, 0, compiler), compiler, 6
         )
         outcomes.append(np.vstack(list(batches)))
     np.testing.assert_array_equal(*outcomes)
 
 
+@pytest.mark.slow
 def test_a_single_result_does_not_depend_on_the_other_blocks():
     features, labels = clusters()
     together = jfsl.evaluate(features, labels, "single", episodes=2)["block1"]

@@ -136,11 +136,10 @@ def test_a_padded_episode_scores_as_it_does_unpadded(method):
     episodes = episodes.take(
         np.array([ways.argmin(), ways.argmax()])
     )  # The head's settings differ.
-    loader = Loader(
-        learner, FeatureTable(224, widths, lambda n, rows: blocks[n][rows]), 0, compiler
-    )
+    table = FeatureTable(224, widths, lambda n, rows: blocks[n][rows])
+    loader = Loader(learner, table, 0, compiler)
     outcomes = list(
-        PaddedRunners(learner, widths, setting, episodes).outcomes(episodes, loader, compiler, 2)
+        PaddedRunners(learner, table, setting, episodes).outcomes(episodes, loader, compiler, 2)
     )
     assert sorted(place for places, _ in outcomes for place in places) == [0, 1]
     for places, padded in outcomes:
@@ -149,7 +148,7 @@ def test_a_padded_episode_scores_as_it_does_unpadded(method):
         one = one.trim(
             Padding(range(count, count + 1), one.support_mask.sum(), one.query_mask.sum())
         )
-        (plain,) = Runner(learner, widths, count, one).outcomes(one, loader, compiler, 1)
+        (plain,) = Runner(learner, table, count, one).outcomes(one, loader, compiler, 1)
         np.testing.assert_allclose(padded, plain, atol=2e-4)
 
 

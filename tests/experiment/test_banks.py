@@ -110,7 +110,7 @@ def test_a_bank_trains_in_two_jobs_and_film_changes_only_its_own_weights(launch,
 
 def test_the_union_draws_each_batch_from_one_domain_under_one_head(domains):
     config = load_config("sur_bank_small:all", [("datasets", domains), ("train.batch_size", "4")])
-    trainings, _, tests = plan_bank(*parse(config), "run")
+    trainings, _, tests, _ = plan_bank(*parse(config), "run")
     batches = Batches(trainings[-1])
     labels = np.array([batches[step].labels[0] for step in range(200)])
     assert trainings[-1].recipe.outputs == len(np.unique(labels)) == 12
@@ -137,7 +137,7 @@ def test_bad_banks_are_refused(launch, domains):
 
 def test_each_member_of_an_ensemble_sees_its_own_crop_of_the_same_images(domains):
     fields = [("datasets", domains.partition(",")[0]), ("episodes.queries", "1")]
-    trainings, _, tests = plan_trainings(
+    trainings, _, tests, _ = plan_trainings(
         parse(load_config("sur_mini_imagenet:small", fields)), "run"
     )
     pixels, labels = Batches(trainings[2])[0]

@@ -129,6 +129,7 @@ def test_a_dry_run_prints_the_cells_and_does_nothing(photos, tmp_path, capsys, e
     assert not embedded and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_reads_no_image_and_no_weight(photos, sweep, tmp_path, monkeypatch):
     torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
     monkeypatch.setattr("jfsl.storage.paths._SETTLED_NANOSECONDS", -(10**9))
@@ -182,6 +183,7 @@ def test_every_unreadable_image_is_named_before_any_work(photos, sweep, embedded
     assert not embedded
 
 
+@pytest.mark.slow
 def test_damage_found_only_in_decoding_keeps_the_finished_work(photos, sweep, embedded):
     whole = (photos / "bee/1.png").read_bytes()
     expected = accuracies(
@@ -235,7 +237,7 @@ def test_shipped_configs_load_from_anywhere(tmp_path, monkeypatch):
     paper = load_config("configs/library_40way.py:paper")
     assert (paper.default_extractors, paper.methods) == (LIBRARY, ("library",))
     for file in (TESTS.parent / "configs").glob("*.py"):
-        assert parse(load_config(file.stem))[0].episodes.count in (50, 600, 1000)
+        assert parse(load_config(file.stem))[0].episodes.count in (20, 50, 200, 600, 1000)
     library, bit = parse(load_config("library_vs_bit", [("seed", "3")]))
     assert (library.methods, bit.methods, bit.seed) == (("library",), ("single",), 3)
 

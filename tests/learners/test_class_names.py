@@ -9,7 +9,7 @@ from conftest import large_but
 from scipy.special import softmax
 
 from jfsl.learners import vision_language
-from jfsl.learners.base import Mask, Task
+from jfsl.learners.base import Extras, Mask, Task, Validation
 from jfsl.learners.registry import LEARNERS
 
 WAYS, DIM = 8, 32
@@ -40,7 +40,7 @@ def scorer(name):
     def scores(support, labels, mask, texts, queries):
         params, key = learner.params(Task(mask.ways, ("block",))), jax.random.key(0)
         state = learner.fitted(
-            params, key, tuple(map(learner.transform, support)), labels, mask, (texts,)
+            params, key, tuple(map(learner.transform, support)), labels, mask, Extras((texts,))
         )
         return learner.score(params, state, (learner.transform(queries),))
 
@@ -126,3 +126,18 @@ def test_padding_changes_nothing(name):
     mask = Mask(np.arange(len(labels) + 5) < len(labels), np.arange(WAYS + 2) < WAYS)
     given = padded, np.r_[labels, labels[-5:]], mask, np.vstack([texts, texts[:2]]), queries
     np.testing.assert_allclose(softmax(scorer(name)(*given)[:, :WAYS], 1), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["tip_adapter", "gda"])
+def test_validation_images_choose_the_settings_even_at_one_shot(name):
+    support, labels, queries, answers, texts = episode(1, views=vision_language.VIEWS)
+    learner, mask = LEARNERS[name].learner, Mask(np.ones(WAYS, bool), np.ones(WAYS, bool))
+    params, misleading = learner.params(None), (np.roll(texts, 1, 0),)
+
+    def accuracy(validation):
+        state = jax.jit(functools.partial(learner.fitted, params, None))(
+            support, labels, mask, Extras(misleading, validation)
+        )
+        return np.mean(learner.score(params, state, (queries[1::2],)).argmax(1) == answers[1::2])
+
+    assert accuracy(Validation((queries[::2],), answers[::2])) > accuracy(None) + 0.15

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import WITHOUT_NAMES, clusters, large_but
+from conftest import FOR_CLASSIFIERS, clusters, large_but
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
@@ -19,7 +19,7 @@ from jfsl.learners.settings import HeadParams, head_params
 from jfsl.runtime import programs
 
 KEY = jax.random.key(0)
-DISTINCT = [name for name in WITHOUT_NAMES if not LEARNERS[name].ensemble]
+DISTINCT = [name for name in FOR_CLASSIFIERS if not LEARNERS[name].ensemble]
 
 
 def unpadded(labels):

@@ -144,6 +144,7 @@ def feat_loss(w, x, y):
 
 
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.slow
 def test_the_loss_and_gradient_are_pytorchs(name):
     method, rng = TRAINED[name], np.random.default_rng(0)
     recipe = Recipe(name, "conv4", 20, None, WAYS, SHOTS, QUERIES, "", {}, 201, "", 0.3, (8, 4))
@@ -200,10 +201,13 @@ def test_the_baselines_fit_their_heads_as_pytorchs_sgd_does(kind):
         sgd.step()
     order, real = (np.pad(a, ((0, 0), (0, 2))).reshape(-1, 4) for a in (epochs, epochs >= 0))
     mask = Mask(np.ones(6, bool), np.ones(3, bool))
-    fitted = baseline.descend(start, jax.numpy.array(x), jax.numpy.array(y), mask, order, real)
+    fitted = baseline.descend(
+        start, jax.numpy.array(x), jax.numpy.array(y), mask, order, real, 0.01
+    )
     np.testing.assert_allclose(fitted(x), layer(inputs).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_trainable_resnet_is_torchvisions_in_both_modes():
     torch.manual_seed(0)
     theirs = pytest.importorskip("torchvision").models.resnet18()

@@ -124,6 +124,7 @@ def test_the_accelerators_path_matches_too(torch):
 @pytest.mark.parametrize(
     "size", ["50x1", *(pytest.param(size, marks=pytest.mark.large) for size in ("101x3", "152x4"))]
 )
+@pytest.mark.slow
 def test_bit_matches_timm(torch, size):
     model = pytest.importorskip("timm").create_model(
         f"resnetv2_{size}_bit.goog_in21k", num_classes=3
@@ -145,6 +146,7 @@ def test_bit_matches_timm(torch, size):
         pytest.param("large", 24, 1024, 16, marks=pytest.mark.large),
     ],
 )
+@pytest.mark.slow
 def test_dinov2_matches_transformers(torch, tmp_path, size, depth, dim, heads):
     transformers = pytest.importorskip("transformers")
     config = transformers.Dinov2Config(
@@ -243,6 +245,7 @@ def test_all_missing_extractors_are_named_with_a_remedy(tmp_path):
 
 
 @pytest.mark.parametrize("status", [200, 404])
+@pytest.mark.slow
 def test_an_error_page_from_the_hub_is_named_and_its_cache_left_alone(tmp_path, status):
     page = b"<html>Please sign in to this network</html>"
     asked = []

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -26,19 +25,6 @@ def result(method="library", extractors=LIBRARY, dataset="flowers", shift=0, see
     return Result(
         dataset, method, extractors, accuracies=accuracies, selection={}, seconds=1, **fields
     )
-
-
-@pytest.fixture
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        tab = driver.chromium.launch(executable_path=chromium).new_page()
-        tab.problems, tab.requests = [], []
-        tab.on("request", lambda request: tab.requests.append(request.url))
-        for event in ("pageerror", "dialog", "requestfailed"):
-            tab.on(event, lambda problem: tab.problems.append(problem))
-        yield tab
 
 
 @pytest.mark.parametrize(
@@ -76,7 +62,7 @@ def test_names_stay_text_in_markdown_and_latex():
     assert r"\$x\_1\$ \& 5\%" in texts[".tex"] and r"\script" not in texts[".tex"]
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_runs_merge_and_those_that_disagree_are_named(photos, sweep, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sweep(photos, workdir=tmp_path / "a", methods="ncc,sur")
@@ -104,7 +90,7 @@ def test_results_of_format_1_open(tmp_path):
     assert (found.accuracy, found.selection["x"][1], tables["search"]) == (50, 0.4, [{"ways": 5}])
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_the_page_in_a_browser(browser, sweep, tmp_path):
     for seed, name in enumerate(("flowers", "猫", HOSTILE)):
         features, labels = clusters(seed=seed)
@@ -125,6 +111,7 @@ def test_the_page_in_a_browser(browser, sweep, tmp_path):
     assert len(browser.requests) == 1 and not browser.problems
 
 
+@pytest.mark.slow
 def test_a_contact_sheet_of_50000_photos_opens_and_fetches_few(browser, photos, tmp_path):
     files = sorted(photos.glob("*/*"))
     predictions = [

@@ -16,7 +16,9 @@ from jfsl.config import load_config, parse
 from jfsl.data.samplers.episodes import Setting
 from jfsl.evaluation.loader import from_blocks
 from jfsl.evaluation.runner import Runner
+from jfsl.evaluation.table import FeatureTable
 from jfsl.experiment.trainings import plan_trainings
+from jfsl.learners.base import Extras
 from jfsl.learners.registry import LEARNERS, TRAINABLE
 from jfsl.models.extractors import PRETRAINED
 from jfsl.models.porting.checkpoint import Checkpoint
@@ -45,18 +47,23 @@ def exported(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", large_but(("library", "ridge"), [n for n in LEARNERS if "ensemble" not in n])
+    "name",
+    large_but(
+        ("library", "ridge"),
+        [n for n in LEARNERS if "ensemble" not in n and LEARNERS[n].learner.input != "pixels"],
+    ),
 )
 def test_learners_lower(name, exported):
     episodes = Setting(5, 2).sample(np.full(8, 20), 0, range(2))
     blocks = (jnp.ones((160, 24)), jnp.ones((160, 24)))
     for learner in filter(None, [LEARNERS[name].learner, LEARNERS[name].learner.on_products]):
-        runner = Runner(learner, {"a": 24, "b": 24}, 5, episodes, with_text=frozenset("a"))
+        table = FeatureTable(160, {"a": 24, "b": 24}, None, texts={"a": None})
+        runner = Runner(learner, table, 5, episodes)
         inputs = jax.vmap(functools.partial(from_blocks, learner, blocks))(
             episodes.support, episodes.queries
         )
         texts = (jnp.ones((2, 5, 24)), None) if learner.reads_names else ()
-        text = exported(runner.solve_chunk, None, inputs, episodes, texts)
+        text = exported(runner.solve_chunk, None, inputs, episodes, Extras(texts))
         assert (exported.narrow in text) == (name in ("library", "single"))
 
 
@@ -89,6 +96,7 @@ def test_extractors_lower(name, exported):
 @pytest.mark.parametrize(
     "name", large_but(("domain",), [n for n in TRAINABLE if n not in ("film", "robust_dist")])
 )
+@pytest.mark.slow
 def test_training_steps_lower(name, exported, tmp_path):
     fields = {"datasets": make_folder(tmp_path, map(str, range(15)), 2), "episodes.queries": 1}
     fields |= {"train.method": name, "train.members": 2, "train.augment": True}
@@ -103,10 +111,15 @@ def test_training_steps_lower(name, exported, tmp_path):
 def test_the_benchmark_writes_its_table(tmp_path):
     for peer in ("torchvision", "easyfsl"):
         pytest.importorskip(peer)
-    command = [sys.executable, TESTS.parent / "benchmarks/speed.py", "--short", "learners"]
+    command = [
+        sys.executable,
+        TESTS.parent / "benchmarks/speed.py",
+        "--short",
+        "learners",
+        "comparisons",
+    ]
     subprocess.run([*command, f"--output={tmp_path}/table.md"], check=True)
     rows = [line.split(" | ") for line in (tmp_path / "table.md").read_text().splitlines()[4:]]
     assert len(rows) >= 7
     for row in rows:  # Both sides do the same work, on different episodes.
-        ours, theirs = map(float, row[6].split(" / "))
-        assert abs(ours - theirs) < 8, row
+        assert np.ptp([float(accuracy) for accuracy in row[6].split(" / ")]) < 8, row

@@ -139,6 +139,7 @@ def test_the_cache_tells_precisions_apart(name, monkeypatch, capsys):
         jfsl.extract(picture(0, 0), name)
 
 
+@pytest.mark.slow
 def test_results_tell_precisions_apart(photos, sweep, monkeypatch, computed, tmp_path):
     (exact,), first = sweep(photos, methods="ridge"), sweep.workdir
     monkeypatch.setenv("JFSL_PRECISION", "mixed")
@@ -189,6 +190,7 @@ def test_the_outcome_is_remembered_for_each_kind_of_device(mixed):
         assert not check() and len(calls) == 2
 
 
+@pytest.mark.slow
 def test_a_wrong_adam_gives_way_to_the_plain_one(mixed, monkeypatch, capsys):
     features, labels = clusters()
     monkeypatch.setattr(MixedAdam, "weights", lambda self, layer: -layer.weights.astype("f4"))

@@ -188,6 +188,7 @@ def upload(folder, url):
     return url
 
 
+@pytest.mark.slow
 def test_hosts_that_share_only_a_bucket(photos, sweep, bucket, tmp_path, embedded, computed):
     url, environment = bucket
     data = upload(photos, f"{url}/photos")

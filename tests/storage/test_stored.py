@@ -25,7 +25,6 @@ from hypothesis import strategies as st
 import jfsl
 from jfsl import FewShotClassifier, cli, main
 from jfsl.classifier import fitting, saved
-from jfsl.evaluation import cells
 from jfsl.learners import sur
 from jfsl.storage import cache
 from jfsl.storage.files import atomic_write, remove_abandoned, write_bytes
@@ -87,7 +86,7 @@ def damage(file, share=0.7, count=40):
 @pytest.fixture(scope="module")
 def classifier_bytes(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "model"
-    saved.save(fitting.fit_features(*clusters(3, 3), fitting.Choices(method="ncc")).model, path)
+    saved.save(fitting.fit_features(*clusters(3, 3), fitting.Choices(method="ncc")), path)
     return path, path.read_bytes()
 
 
@@ -100,6 +99,7 @@ def test_any_damaged_byte_of_a_classifier_is_refused_by_name(classifier_bytes, s
         FewShotClassifier.load(path)
 
 
+@pytest.mark.slow
 def test_a_damaged_run_or_checkpoint_is_refused_by_name(tmp_path, capsys):
     command = training_arguments(
         make_folder(tmp_path / "many", "abcdefghij"), run := tmp_path / "run"
@@ -115,10 +115,9 @@ def test_a_damaged_run_or_checkpoint_is_refused_by_name(tmp_path, capsys):
 
 @pytest.mark.parametrize("share", [0.01, 0.7])
 @pytest.mark.parametrize("kind", ["*.rows.npy", "*.keys.npy", "*.json", "*.sqlite"])
+@pytest.mark.slow
 def test_a_damaged_cache_or_record_is_computed_again(photos, sweep, embedded, kind, share):
-    cells._runners.cache_clear()  # Each run must read the cache, as a new process would.
     expected, workdir = accuracies(sweep(photos)), sweep.workdir
-    cells._runners.cache_clear()
     files = [*cache_dir().rglob(kind), *(workdir / "records").rglob(kind)]
     for file in files:
         damage(file, share)

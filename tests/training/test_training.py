@@ -216,7 +216,7 @@ def test_one_config_trains_and_tests_a_table(train, tmp_path, photos):
             )
     (tmp_path / "weights").mkdir()
     (tmp_path / "weights/resnet18.pth").touch()
-    trainings, _, tests = plan_trainings(
+    trainings, _, tests, _ = plan_trainings(
         parse(load_config("train_table", [("data_dir", str(tmp_path))])), "runs"
     )
     budgets = {training.folder: training.steps for training in trainings}

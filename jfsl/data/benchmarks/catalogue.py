@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from jfsl.data.benchmarks import layouts
+from jfsl.data.benchmarks import image_splits, layouts
 
 
 class Download(NamedTuple):
@@ -32,6 +32,7 @@ class Entry:
         aliases: Folder names that mean the same data, for comparisons with published figures.
         whole: Whether images are seen whole, with no centre crop.
         most_per_class: How many images of one class an episode may take, if that is limited.
+        splits: Reads the published splits of its images, if it has any.
     """
 
     classes: int
@@ -44,6 +45,7 @@ class Entry:
     aliases: tuple[str, ...] = ()
     whole: bool = False
     most_per_class: int = 0
+    splits: Callable[[Path], image_splits.SplitOf] | None = None
 
 
 def _sha256(url: str, digest: str) -> Download:
@@ -65,6 +67,7 @@ _CIFAR100 = Entry(
     layouts.cifar100,
     (Download(f"{_TORONTO}/cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),),
     0.2,
+    splits=image_splits.by_file,
 )
 
 DATASETS = {
@@ -76,6 +79,7 @@ DATASETS = {
         (Download(f"{_OXFORD}/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz"),),
         2.8,
         aliases=("fgvc-aircraft-2013b",),
+        splits=image_splits.aircraft,
     ),
     "fc100": dataclasses.replace(_CIFAR100, aliases=("cifar100",)),
     "omniglot": Entry(
@@ -95,6 +99,7 @@ DATASETS = {
         downloads=listed_downloads(f"{_OXFORD}/dtd/download", "texture"),
         gigabytes=0.6,
         aliases=("dtd",),
+        splits=image_splits.texture,
     ),
     "traffic": Entry(
         43,
@@ -146,6 +151,7 @@ DATASETS = {
             ),
         ),
         gigabytes=1.2,
+        splits=image_splits.cub,
     ),
     "ilsvrc": Entry(
         1000,
@@ -177,6 +183,7 @@ DATASETS = {
         layouts.mnist,
         listed_downloads("https://storage.googleapis.com/cvdf-datasets/mnist", "mnist"),
         0.01,
+        splits=image_splits.by_file,
     ),
     "cifar10": Entry(
         10,
@@ -185,6 +192,7 @@ DATASETS = {
         layouts.cifar10,
         (Download(f"{_TORONTO}/cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),),
         0.2,
+        splits=image_splits.by_file,
     ),
     "cifar100": _CIFAR100,
 }

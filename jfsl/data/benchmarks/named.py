@@ -9,12 +9,12 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jfsl.data.benchmarks import layouts, meta_dataset, splits
 from jfsl.data.benchmarks.catalogue import DATASETS
 from jfsl.data.benchmarks.downloads import UNFINISHED_MARK
-from jfsl.data.dataset import Dataset
+from jfsl.data.dataset import SPLITS, Dataset
 from jfsl.data.readers import stored
 from jfsl.data.readers.folders import read_folder
 from jfsl.errors import InputError, unknown
@@ -65,8 +65,8 @@ def open_named(source: str, data_dir: Path) -> Dataset:
     name, split, prepared = parse(source)
     if prepared and name not in meta_dataset.NAMES:
         raise unknown("part of Meta-Dataset", name, meta_dataset.NAMES)
-    if split and split not in splits.SPLITS:
-        raise unknown("split", split, splits.SPLITS)
+    if split and split not in SPLITS:
+        raise unknown("split", split, SPLITS)
     if not is_present(name, data_dir):
         raise InputError(f"Dataset '{name}' is not in {data_dir / name}. {remedy(name, data_dir)}")
     with _explained(name, data_dir / name):
@@ -83,16 +83,26 @@ def open_named(source: str, data_dir: Path) -> Dataset:
     remarks = [dataset.layout] if dataset.layout else []
     if not split and size != (entry.classes, entry.images):
         remarks.append(f"a whole copy has {entry.classes:,} classes and {entry.images:,} images")
-    protocol = {"whole": entry.whole, "most_per_class": entry.most_per_class}
-    names = json.loads(Path(__file__).with_name("names.json").read_bytes()).get(name, ())
-    dataset = dataclasses.replace(dataset, names={f"{n:03}": own for n, own in enumerate(names, 1)})
-    return dataclasses.replace(dataset, name=source, layout="; ".join(remarks), **protocol)  # type: ignore[arg-type]
+    protocol: Any = {"whole": entry.whole, "most_per_class": entry.most_per_class}
+    names = json.loads(Path(__file__).with_name("names.json").read_bytes()).get(name, {})
+    return dataclasses.replace(
+        dataset, name=source, names=names, layout="; ".join(remarks), **protocol
+    )
 
 
 def read(name: str, folder: Path) -> Dataset:
     if marker := _marker(name, folder):
         with _explained(name, folder):
-            return _grouped(name, DATASETS[name].read(marker))
+            dataset = _grouped(name, DATASETS[name].read(marker))
+        if not (reader := DATASETS[name].splits):
+            return dataset
+        published = functools.cache(functools.partial(reader, marker))  # Few protocols need them.
+
+        def split_of(label: str, member: str) -> str:
+            with _explained(name, folder):
+                return published()(label, member)
+
+        return dataclasses.replace(dataset, split_of=split_of)
     features = stored.authors_root(folder)
     return stored.read_authors_layout(features) if features else read_folder(folder)
 

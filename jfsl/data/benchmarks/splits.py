@@ -10,10 +10,10 @@ from pathlib import Path
 from jfsl.data.benchmarks import layouts
 from jfsl.data.benchmarks.catalogue import Download, listed_downloads
 from jfsl.data.benchmarks.downloads import fetch
+from jfsl.data.dataset import SPLITS
 from jfsl.errors import InputError, some
 from jfsl.storage.files import copy_file
 
-SPLITS = ("train", "valid", "test")
 Splits = Mapping[str, list[str]]
 
 _GITHUB = "https://raw.githubusercontent.com"

@@ -15,6 +15,7 @@ from jfsl.data.readers.levels import (
     class_name,
     levels_of_known,
     refuse_companions,
+    split_in_path,
 )
 from jfsl.data.readers.patterns import Pattern
 from jfsl.errors import InputError, some
@@ -131,7 +132,9 @@ def read_folder(
         members.update(("/".join([*others * pooled, file]), folder / file) for file in files)
     remarks = [layout, f"only {pattern.text}" if pattern else _without_images(root, tree, unread)]
     layout = "; ".join(filter(None, remarks))
-    return Dataset(folder_name(root), dict(sorted(classes.items())), layout=layout)
+    return Dataset(
+        folder_name(root), dict(sorted(classes.items())), layout=layout, split_of=split_in_path
+    )
 
 
 def chosen_files(

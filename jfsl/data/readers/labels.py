@@ -2,47 +2,75 @@
 
 import collections
 import functools
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from jfsl.data.dataset import Dataset, canonical
 from jfsl.data.readers.folders import walk
+from jfsl.data.readers.levels import split_in_path, split_named
 from jfsl.data.readers.sheets import read_sheet
 from jfsl.errors import InputError, some
-from jfsl.storage.paths import as_path
+from jfsl.storage.paths import as_path, as_url
 
-_REQUIRED = {
+REQUIRED = {
     "path": (
         *("file", "file name", "file path", "image", "image path", "image name", "image id"),
         *("img", "photo", "id"),
     ),
     "label": ("labels", "class", "class name", "category", "target", "species"),
 }
-_OPTIONAL = {"group": ("groups", "group id")}
+OPTIONAL = {"group": ("groups", "group id"), "split": ("splits", "set", "subset", "partition")}
+
+
+class Finder:
+    """Paths start from the table's folder. One that is not there is looked for below it."""
+
+    def __init__(self, table: Path) -> None:
+        self._folder = table.parent
+        self._below = functools.cache(functools.partial(_by_name, table.parent))
+
+    def matches(self, name: str) -> list[Path]:
+        file = as_path(name) if "://" in name or name[:1] == "~" else self._folder / name
+        if file.is_file():
+            return [file]
+        name = name.replace("\\", "/")
+        matches = self._below().get(canonical(name.rpartition("/")[2]).casefold(), [])
+        ending = "/" + canonical(name).casefold()
+        return [match for match in matches if "/" not in name or _ends_with(match, ending)]
+
+
+def path_cell(file: Path, table: Path) -> str:
+    """A relative path, so that the table can move together with the photos."""
+    if as_url(file):
+        return str(file)
+    name = Path(
+        os.path.relpath(file.parent.resolve() / file.name, table.parent.resolve())
+    ).as_posix()
+    if name != name.rstrip() or re.search("[\ud800-\udfff]", name):
+        raise InputError(f"A table cannot hold the name {name!a}. Rename that file.")
+    return name if re.match(r"[\w.]", name) else f"./{name}"
+
+
+def clean_label(label: str) -> str:
+    return canonical(" ".join(label.split()))
 
 
 def read_labels(table: Path) -> Dataset:
-    """Paths start from the table's folder. One that is not there is looked for below it."""
-    folder, problems = table.parent, collections.defaultdict(list)
-    below = functools.cache(functools.partial(_by_name, folder))
+    finder, problems = Finder(table), collections.defaultdict(list)
     classes: dict[str, dict[str, Path]] = {}
     labelled: dict[Path, str] = {}
     groups: dict[Any, str] = {}
-    for line, row in read_sheet(table, _REQUIRED, _OPTIONAL):
-        name, label = (_as_typed(row[column]) for column in _REQUIRED)
-        label = canonical(" ".join(label.split()))
-        file = as_path(name) if "://" in name or name[:1] == "~" else folder / name
-        if name and not file.is_file():
-            name = name.replace("\\", "/")
-            matches = below().get(canonical(name.rpartition("/")[2]).casefold(), [])
-            ending = "/" + canonical(name).casefold()
-            matches = [m for m in matches if "/" not in name or _ends_with(m, ending)]
-            if len(matches) != 1:
+    splits: dict[Path, str] = {}
+    for line, row in read_sheet(table, REQUIRED, OPTIONAL):
+        name, label = as_typed(row["path"]), clean_label(as_typed(row["label"]))
+        if name:
+            if len(matches := finder.matches(name)) != 1:
                 cause = "Several files match" if matches else "No file matches"
                 problems[f"{cause} the path in line"].append(f"{line} ({name})")
                 continue
-            (file,) = matches
+            (file,), name = matches, name.replace("\\", "/")
         if not (name and label):
             problems[f"The {'label' if name else 'path'} is missing in line"].append(str(line))
         elif labelled.setdefault(file, label) != label:
@@ -50,6 +78,7 @@ def read_labels(table: Path) -> Dataset:
         else:
             classes.setdefault(label, {})[canonical(name)] = file
             groups |= {file: row["group"]} if row["group"] else {}
+            splits |= {file: split_named(row["split"]) or row["split"]} if row["split"] else {}
     spellings = collections.defaultdict(list)
     for label in (label for label in classes if len(label) > 1):
         spellings[" ".join(label.casefold().split())].append(label)
@@ -57,12 +86,17 @@ def read_labels(table: Path) -> Dataset:
         problems["Labels differ only in case or spaces:"].append(" and ".join(map(repr, alike)))
     if problems or not classes:
         causes = " ".join(f"{cause} {some(lines)}." for cause, lines in problems.items())
-        raise InputError(f"Cannot use {table}. {causes or 'It lists no images.'}")
+        advice = " Fill those rows in, or delete them." * any("missing" in c for c in problems)
+        raise InputError(f"Cannot use {table}. {causes or 'It lists no images.'}{advice}")
     ordered = {label: dict(sorted(classes[label].items())) for label in sorted(classes)}
-    return Dataset(table.stem, ordered, groups=groups)
+
+    def split_of(label: str, name: str) -> str:
+        return splits.get(ordered[label][name], "") if splits else split_in_path(label, name)
+
+    return Dataset(table.stem, ordered, groups=groups, split_of=split_of)
 
 
-def _as_typed(cell: str) -> str:
+def as_typed(cell: str) -> str:
     """jfsl's own tables put an apostrophe before what a spreadsheet would run."""
     return re.sub(r"^'(?=\s*[=+\-@])", "", cell)
 

@@ -1,6 +1,7 @@
 """Decides which levels of a tree of folders name its classes, or says why that is not clear."""
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,7 +14,12 @@ Parts = tuple[str, ...]
 Tree = Mapping[Parts, list[str]]  # Each folder that holds images, with their names.
 
 _UNLABELLED = {"test", "testing", "unlabelled", "unlabeled"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", *_UNLABELLED}
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "valid": {"val", "valid", "validation", "dev"},
+    "test": {"eval", *_UNLABELLED},
+}
+_SPLITS = set().union(*_SPLIT_WORDS.values())
 _FILLERS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "photos"}
 _LEAST_PAIRS = 5
 
@@ -94,6 +100,18 @@ def _words(name: str) -> set[str]:
 def _is_split(name: str) -> bool:
     words = _words(name) - _FILLERS
     return bool(words) and words <= _SPLITS
+
+
+@functools.lru_cache(1024)
+def split_named(name: str) -> str:
+    """The split that a name such as `Training set` means, or nothing."""
+    words = _words(name) if _is_split(name) else set()
+    return next((split for split, own in _SPLIT_WORDS.items() if own & words), "")
+
+
+def split_in_path(label: str, path: str) -> str:
+    folders = (part for part in path.split("/")[:-1] if part != label)
+    return next(filter(None, map(split_named, folders)), "")
 
 
 def _children(tree: Tree, parents: Sequence[int], levels: Sequence[int]) -> dict[str, set[str]]:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import charset_normalizer
 
@@ -17,14 +18,38 @@ _MOST_TITLE_LINES = 100
 Columns = Mapping[str, Sequence[str]]  # Each one's name, and its other names.
 
 
+class Sheet(NamedTuple):
+    """All of a file, so that it can also be written back."""
+
+    title: str  # The lines above the header.
+    delimiter: str
+    header: list[str]
+    rows: list[tuple[int, list[str]]]  # Each with its line.
+    places: dict[str, int]  # Of the known columns. One that is absent lies past the header.
+    encoding: str  # UTF-8, with the mark that a spreadsheet needs if the file may be one's.
+
+    def named(self, row: Sequence[str]) -> dict[str, str] | None:
+        """A row's cells in the known columns. An empty row, or the header again, has none."""
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or cells == [cell.strip() for cell in self.header]:
+            return None
+        cells += [""] * (len(self.header) + 1)
+        return {name: cells[place] for name, place in self.places.items()}
+
+
 def read_sheet(path: Path, required: Columns, optional: Columns) -> Iterator[tuple[int, dict]]:
     """Yields each row's line and cells. Empty rows, and those above the header, are passed over."""
+    sheet = open_sheet(path, required, optional)
+    return ((line, cells) for line, row in sheet.rows if (cells := sheet.named(row)))
+
+
+def open_sheet(path: Path, required: Columns, optional: Columns) -> Sheet:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes.")
     encodings = ["utf_8", "utf_16", "cp1252"]
-    text = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=encodings, threshold=1
-    ).best()
+    found = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=1)
+    # Its ranking can prefer Windows-1252 for a short text, but UTF-8 is never valid by chance.
+    text = next((each for each in found if "utf_8" in each.could_be_from_charset), found.best())
     lines = io.StringIO(str(text or "").replace("\0", ""), newline="").readlines()
     for first, line in enumerate(lines[:_MOST_TITLE_LINES]):  # noqa: B007
         if len(_places(re.split(f"[{_DELIMITERS}]", line), required)) == len(required):
@@ -35,19 +60,18 @@ def read_sheet(path: Path, required: Columns, optional: Columns) -> Iterator[tup
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=False)
     try:
         header = next(reader)
-        places = dict.fromkeys(optional, len(header)) | _places(header, {**required, **optional})
-        for row in reader:
-            number, cells = first + reader.line_num, [cell.strip() for cell in row]
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{path}, line {number}, has more cells than the header. Put quotes around a "
-                    f"cell that holds {delimiter!r}."
-                )
-            if any(cells) and cells != [cell.strip() for cell in header]:
-                cells += [""] * (len(header) + 1)
-                yield number, {name: cells[place] for name, place in places.items()}
+        rows = [(first + reader.line_num, row) for row in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {first + reader.line_num}: {error}") from error
+    for number, row in rows:
+        if any(map(str.strip, row[len(header) :])):
+            raise InputError(
+                f"{path}, line {number}, has more cells than the header. Put quotes around a "
+                f"cell that holds {delimiter!r}."
+            )
+    places = dict.fromkeys(optional, len(header)) | _places(header, {**required, **optional})
+    encoding = "utf-8" if text and text.encoding == "utf_8" and not text.bom else "utf-8-sig"
+    return Sheet("".join(lines[:first]), delimiter, header, rows, places, encoding)
 
 
 def _places(header: Sequence[str], columns: Columns) -> dict[str, int]:

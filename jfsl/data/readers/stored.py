@@ -2,22 +2,36 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from jfsl.data.dataset import BlockSpec, Dataset
 from jfsl.data.features import SPECS, Block, Features, parse_specs, specs_of
 from jfsl.data.readers.folders import folder_name, is_image, read_folder, walk
+from jfsl.data.readers.levels import split_named
 from jfsl.data.readers.npz import DAMAGED, open_npz
 from jfsl.errors import InputError, some, unknown
 from jfsl.storage.rows import ArrayFile
 
 AUTHORS_FOLDER = "transferred_features_all"
+
+
+def is_features(X: Any) -> bool:
+    """Named blocks, or one row of numbers per example."""
+    if isinstance(X, Mapping) or scipy.sparse.issparse(X):
+        return True
+    if isinstance(X, list | tuple):
+        return bool(X) and isinstance(X[0], list | tuple | np.ndarray) and np.ndim(X[0]) == 1
+    if not hasattr(X, "__array__") or (table := np.asarray(X)).ndim != 2:
+        return False
+    return table.dtype.kind in "fiubc" or isinstance(table.flat[-1], numbers.Number)
 
 
 def as_blocks(features: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, np.ndarray]:
@@ -81,7 +95,10 @@ def is_missing(value: object) -> bool:
 
 
 def from_arrays(
-    name: str, features: Mapping[str, ArrayLike] | ArrayLike, labels: ArrayLike
+    name: str,
+    features: Mapping[str, ArrayLike] | ArrayLike,
+    labels: ArrayLike,
+    splits: ArrayLike | None = None,
 ) -> Dataset:
     """Tables on disk are checked as they are read, and those in memory at once."""
     tables = {
@@ -93,7 +110,17 @@ def from_arrays(
         members = classes.setdefault(str(labels[row]), {})
         members[str(len(members))] = row
     readers = {key: functools.partial(_read_rows, key, table) for key, table in tables.items()}
-    return Dataset(name, classes, readers, specs=specs_of(features))
+    dataset = Dataset(name, classes, readers, specs=specs_of(features))
+    if splits is None:
+        return dataset
+    given = np.asarray(splits).astype(str).ravel()
+
+    def split_of(label: str, member: str) -> str:
+        if len(given) != len(labels):
+            raise InputError(f"There are {len(labels):,} examples, but {len(given):,} splits.")
+        return split_named(text := given[classes[label][member]]) or text
+
+    return dataclasses.replace(dataset, split_of=split_of)
 
 
 def choose_blocks(dataset: Dataset, chosen: Sequence[str]) -> list[str]:
@@ -110,12 +137,12 @@ def read_blocks(dataset: Dataset, chosen: Sequence[str] = ()) -> Features:
     return Features({n: Block.of(dataset.blocks[n](examples), dataset.specs.get(n)) for n in names})
 
 
-def load_npz(path: Path) -> tuple[dict[str, Any], Any, dict[str, BlockSpec]]:
-    """Returns a file's blocks, labels and specs. Other 1-D arrays are left alone."""
+def load_npz(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, BlockSpec]]:
+    """Returns a file's blocks, its labels and splits, and its specs. Others are left alone."""
     arrays = open_npz(path)
-    labels = arrays.pop("labels", None)
+    columns: Any = {name: arrays.pop(name) for name in ("labels", "splits") if name in arrays}
     specs = parse_specs(arrays[SPECS], path) if SPECS in arrays else {}
-    return {name: array for name, array in arrays.items() if len(array.shape) > 1}, labels, specs
+    return {name: array for name, array in arrays.items() if len(array.shape) > 1}, columns, specs
 
 
 def authors_root(folder: Path) -> Path | None:

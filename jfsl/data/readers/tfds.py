@@ -8,6 +8,7 @@ from typing import Any
 
 from jfsl.data.dataset import Dataset
 from jfsl.data.examples import Container, Member
+from jfsl.data.readers.levels import split_in_path
 from jfsl.errors import InputError, unknown
 from jfsl.runtime.hashing import digest
 from jfsl.storage.memo import remembered
@@ -54,7 +55,7 @@ def open_tfds(source: str, data_dir: str) -> Dataset:
                 members = classes.setdefault(builder.info.features[label].int2str(number), {})
                 members[f"{split}/{row}"] = Member(container, row)
     remark = f"{unlabelled:,} images have no label and are not used" if unlabelled else ""
-    return Dataset(source, dict(sorted(classes.items())), layout=remark)
+    return Dataset(source, dict(sorted(classes.items())), layout=remark, split_of=split_in_path)
 
 
 def _index(records: Any, name: str, stamp: str, image: str, label: str) -> tuple[Container, Any]:

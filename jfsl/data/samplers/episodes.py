@@ -11,6 +11,8 @@ from jfsl.errors import InputError, some
 
 MAX_SUPPORT = 50_000
 MAX_SCORES = 200_000_000  # Queries × ways in one episode.
+# Labels of queries that have no class: one that is not scored, and one of a class outside the task.
+LEFT_OUT, UNKNOWN = -1, -2
 
 
 class Padding(NamedTuple):
@@ -22,10 +24,7 @@ class Padding(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """A batch of episodes. Padding is False in the masks, and may point at any example.
-
-    A query whose label is −1 is left out of the score.
-    """
+    """A batch of episodes. Padding is False in the masks, and may point at any example."""
 
     support: Int[np.ndarray, "episode support"]
     support_labels: Int[np.ndarray, "episode support"]
@@ -63,6 +62,10 @@ class Setting:
     ways: int
     shots: int
     queries: int = 15
+    # A training's checkpoints know their setting by its repr.
+    imbalance: float = dataclasses.field(default=0.0, kw_only=True, repr=False)
+    unknown: int = dataclasses.field(default=0, kw_only=True, repr=False)
+    sampler: ClassVar[str] = "fixed"
     varies: ClassVar[bool] = False  # Whether each episode has ways and shots of its own.
 
     def __str__(self) -> str:
@@ -77,7 +80,22 @@ class Setting:
     def paddings(self) -> list[Padding]:
         """An episode runs at the first of these that holds it. The last holds any."""
         ways = self.ways
-        return [Padding(range(ways, ways + 1), ways * self.shots, ways * self.queries)]
+        queries = (ways + self.unknown) * self.queries
+        return [Padding(range(ways, ways + 1), ways * self.shots, queries)]
+
+    @property
+    def subset(self) -> str:
+        """What results must say of it, beside their dataset's name."""
+        return ""
+
+    @property
+    def validation(self) -> Int[np.ndarray, " example"]:
+        """Further labelled examples of every episode's classes, for methods that tune on some."""
+        return np.zeros(0, int)
+
+    def remark(self, dataset: Dataset) -> str:
+        """What a user may not expect of it on this dataset."""
+        return ""
 
     def within(self, dataset: Dataset) -> "Setting":
         """The setting as the dataset's protocol allows it, once it has been checked."""
@@ -86,22 +104,29 @@ class Setting:
         allowed.check(dataset)
         return allowed
 
-    def check(self, dataset: Dataset) -> None:
-        """Refuses a setting that the dataset cannot fill."""
+    def check_size(self) -> None:
         if self.ways < 2 or self.shots < 1 or self.queries < 1:
             raise InputError(f"An episode needs at least 2 ways, 1 shot and 1 query, not {self!r}.")
-        if self.ways * self.shots > MAX_SUPPORT or self.ways**2 * self.queries > MAX_SCORES:
+        (size,) = self.paddings
+        if size.support > MAX_SUPPORT or self.ways * size.queries > MAX_SCORES:
             raise InputError(
                 f"{self} episodes with {self.queries} queries are past the limit of "
                 f"{MAX_SUPPORT:,} support images or {MAX_SCORES:,} query scores."
             )
+
+    def check(self, dataset: Dataset) -> None:
+        """Refuses a setting that the dataset cannot fill."""
+        self.check_size()
         name = dataset.title
         if self.ways > len(dataset.classes):
             raise InputError(
                 f"{self.ways} ways need {self.ways} classes, but {name} has "
                 f"{len(dataset.classes)}. Ask for fewer ways."
             )
-        need = self.shots + self.queries
+        self.check_classes(dataset)
+
+    def check_classes(self, dataset: Dataset) -> None:
+        name, need = dataset.title, self.shots + self.queries
         short = sorted((len(v), k) for k, v in dataset.classes.items() if len(v) < need)
         if short:
             raise InputError(
@@ -116,21 +141,42 @@ class Setting:
         Classes and images are uniform without replacement. Fewer queries give a subset of the
         same episode.
         """
-        per_class = self.shots + self.queries
-        bits = random_bits([seed, self.ways, self.shots], numbers, (2 + per_class) * self.ways)
-        bits = bits.reshape(len(numbers), -1, self.ways).swapaxes(0, 1)
+        bits = self.rounds(seed, numbers, 2 + self.shots + self.queries, self.ways)
         classes = without_replacement(bits[1].T, np.array(len(sizes))).T
-        starts = np.cumsum(sizes) - sizes
-        images = (starts[classes] + without_replacement(bits[2:], sizes[classes])).swapaxes(0, 1)
-        images = images.reshape(len(numbers), -1)
-        labels = np.broadcast_to(
-            np.tile(np.arange(self.ways, dtype=np.int32), per_class), images.shape
+        images = (np.cumsum(sizes) - sizes)[classes] + without_replacement(bits[2:], sizes[classes])
+        queries, labels = _in_rows(images[self.shots :])
+        return self.episodes(images[: self.shots], queries, labels, bits[0, :, :2])
+
+    def rounds(
+        self, seed: int, numbers: range, count: int, width: int, stream: int = 0
+    ) -> UInt64[np.ndarray, "round episode width"]:
+        """Random bits. Asking for more rounds leaves the first ones as they are."""
+        bits = random_bits(
+            [seed, self.ways, self.shots, *[stream] * bool(stream)], numbers, count * width
         )
-        mask = np.broadcast_to(True, images.shape)
-        parts = [np.hsplit(field, [self.ways * self.shots]) for field in (images, labels, mask)]
-        support, queries = zip(*parts, strict=True)
-        seeds = bits[0, :, :2].astype(np.uint32)
-        return Episodes._make([*support, *queries, mask[:, : self.ways], seeds]).shuffled()
+        return bits.reshape(len(numbers), count, width).swapaxes(0, 1)
+
+    def episodes(
+        self,
+        support: Int[np.ndarray, "shot episode way"],
+        queries: Int[np.ndarray, "episode query"],
+        labels: Int[np.ndarray, "episode query"],
+        seeds: UInt64[np.ndarray, "episode 2"],
+    ) -> Episodes:
+        """Without any padding."""
+        rows, own = _in_rows(support)
+        real = [np.broadcast_to(True, s) for s in (rows.shape, queries.shape, support.shape[1:])]
+        fields = rows, own, real[0], queries, labels, real[1], real[2], seeds.astype(np.uint32)
+        return Episodes(*fields).shuffled()
+
+
+def _in_rows(images: Int[np.ndarray, "round episode way"]) -> tuple[np.ndarray, ...]:
+    """Each episode's images in one row, and their labels."""
+    rounds, count, ways = images.shape
+    labels = np.broadcast_to(
+        np.tile(np.arange(ways, dtype=np.int32), rounds), (count, rounds * ways)
+    )
+    return images.swapaxes(0, 1).reshape(labels.shape), labels
 
 
 class WholeClasses(Setting):
@@ -190,3 +236,11 @@ def without_replacement(
     for draw in reversed(range(len(bits) - 1)):
         picks[draw + 1 :] += (picks[draw + 1 :] >= picks[draw]).view(np.uint8)
     return picks.astype(np.int32)
+
+
+def entries(counts: Int[np.ndarray, "episode way"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Lists every image's episode, class, and rank within its class."""
+    flat = counts.ravel()
+    owner = np.arange(flat.size).repeat(flat)
+    ranks = np.arange(len(owner)) - (np.cumsum(flat) - flat)[owner]
+    return *np.divmod(owner, counts.shape[1]), ranks

@@ -8,7 +8,14 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from jfsl.data.dataset import Dataset
-from jfsl.data.samplers.episodes import Episodes, Padding, Setting, random_bits, without_replacement
+from jfsl.data.samplers.episodes import (
+    Episodes,
+    Padding,
+    Setting,
+    entries,
+    random_bits,
+    without_replacement,
+)
 from jfsl.errors import InputError, some
 
 LEAST_WAYS, MOST_WAYS, MOST_QUERIES = 5, 50, 10
@@ -30,6 +37,7 @@ class Variable(Setting):
     queries: int = MOST_QUERIES
     pools: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
     whole_pools: bool = False  # Whether an episode takes as many of its pool's classes as it can.
+    sampler: ClassVar[str] = "meta_dataset"
     varies: ClassVar[bool] = True
 
     def __str__(self) -> str:
@@ -84,7 +92,7 @@ class Variable(Setting):
         starts = np.cumsum(queries + shots, 1) - queries - shots
 
         def part(counts: Counts, offsets: Counts, size: int) -> list[np.ndarray]:
-            episode, way, rank = _entries(counts)
+            episode, way, rank = entries(counts)
             mask = np.arange(size) < counts.sum(1, keepdims=True)
             rows, labels = np.zeros((2, *mask.shape), np.int32)
             rows[mask] = first[episode, way] + images[episode, offsets[episode, way] + rank]
@@ -134,10 +142,3 @@ def _images(bits: UInt64[np.ndarray, "episode image"], sizes: Counts, counts: Co
             picks = without_replacement(bits[rows, places], sizes[episode, way])
             images[rows[wanted], places[wanted]] = picks[wanted]
     return images
-
-
-def _entries(counts: Counts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lists every image's episode, class, and rank within its class."""
-    flat = counts.ravel()
-    owner = np.arange(flat.size).repeat(flat)
-    return *np.divmod(owner, MOST_WAYS), np.arange(len(owner)) - (np.cumsum(flat) - flat)[owner]

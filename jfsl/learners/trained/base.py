@@ -1,7 +1,7 @@
 """What a trained method is, and how one becomes a learner."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from jfsl.runtime.products import tensor_cores
 class Model(nnx.Module):
     def __init__(self, backbone: Any, head: Any) -> None:
         self.backbone, self.head = backbone, head
+        self.inner_steps, self.inner_lr = 0, 0.0
 
     def maps(self, images: Maps) -> Maps:
         output = self.backbone(images).astype(jnp.float32)
@@ -62,6 +63,7 @@ class Trained:
         loss: `(model, batch, key) -> scalar`. By default, the queries' cross-entropy.
         input: What `fit` and `score` see of an image.
         optimiser: Takes the `train` fields of the config, and the number of steps.
+        inner: The published `inner_steps` and `inner_lr`, if each episode has a fit of its own.
         episodic: Whether it trains on episodes, or on plain batches.
         keeps_last: Whether its run holds the last model, and not the best in validation.
         in_bank: Whether it normalises and augments images as SUR's banks do.
@@ -81,6 +83,7 @@ class Trained:
     loss: Loss | None = None
     input: Literal["features", "maps", "pixels"] = "features"
     optimiser: Optimiser = lambda train, steps: optax.adam(train.lr)
+    inner: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     episodes_per_step: int = 1
     episodic: bool = True
     keeps_last: bool = False
@@ -97,7 +100,15 @@ class Trained:
     fold: Callable[[Weights], Weights] = lambda params: params
 
     def model(self, recipe: Recipe, backbone: Any, rngs: nnx.Rngs) -> Model:
-        return Model(backbone, self.head(recipe, map_shape(recipe, backbone), rngs))
+        head = self.head(recipe, map_shape(recipe, backbone), rngs)
+        return self.with_inner(Model(backbone, head), recipe)
+
+    def with_inner(self, model: Model, recipe: Recipe) -> Model:
+        """A copy whose episodes are fitted with the recipe's settings."""
+        copy = nnx.clone(model)
+        for name, value in {**self.inner, **recipe.inner}.items():
+            setattr(copy, name, value)
+        return copy
 
     def embed(self, model: Model, images: Maps) -> Array:
         if self.input == "pixels":

@@ -13,7 +13,8 @@ from jfsl.learners.trained.base import Batch, Model, Trained, mean_cross_entropy
 from jfsl.models.layers import Features
 from jfsl.models.runs import Recipe
 
-EPOCHS, BATCH, LR, MOMENTUM, DAMPENING, DECAY = 100, 4, 0.01, 0.9, 0.9, 1e-3
+BATCH, MOMENTUM, DAMPENING, DECAY = 4, 0.9, 0.9, 1e-3
+_INNER = {"inner_steps": 100, "inner_lr": 0.01}  # Its steps are epochs.
 
 
 class Affine(NamedTuple):
@@ -70,14 +71,21 @@ def fit(model: Model, key: PRNGKeyArray, support: Features, labels: Labels, mask
     first, second = jax.random.split(key)
     start = model.head.kind.fresh(first, support.shape[1], mask.ways)
     # Padding goes last in each epoch, and fills up its last batch.
-    noise = jax.random.uniform(second, (EPOCHS, len(labels))) + ~mask.support
+    noise = jax.random.uniform(second, (model.inner_steps, len(labels))) + ~mask.support
     order = jnp.pad(noise.argsort(), ((0, 0), (0, -len(labels) % BATCH)))
     real = jnp.broadcast_to(jnp.arange(order.shape[1]) < mask.support.sum(), order.shape)
-    return descend(start, support, labels, mask, order.reshape(-1, BATCH), real.reshape(-1, BATCH))
+    batches = order.reshape(-1, BATCH), real.reshape(-1, BATCH)
+    return descend(start, support, labels, mask, *batches, model.inner_lr)
 
 
 def descend(
-    head: PyTree, support: Features, labels: Labels, mask: Mask, order: Array, real: Array
+    head: PyTree,
+    support: Features,
+    labels: Labels,
+    mask: Mask,
+    order: Array,
+    real: Array,
+    lr: float,
 ) -> PyTree:
     """PyTorch's SGD, whose momentum starts as the first gradient, undampened."""
 
@@ -88,13 +96,12 @@ def descend(
         momentum = jax.tree.map(
             lambda m, g, w: MOMENTUM * m + share * (g + DECAY * w), momentum, gradient, head
         )
-        moved = jax.tree.map(lambda w, m: w - LR * m, head, momentum), momentum
+        moved = jax.tree.map(lambda w, m: w - lr * m, head, momentum), momentum
         return jax.tree.map(partial(jnp.where, kept.any()), moved, carry), None
 
     shares = jnp.full(len(order), 1 - DAMPENING).at[0].set(1)
-    return jax.lax.scan(step, (head, jax.tree.map(jnp.zeros_like, head)), (order, real, shares))[0][
-        0
-    ]
+    start = head, jax.tree.map(jnp.zeros_like, head)
+    return jax.lax.scan(step, start, (order, real, shares))[0][0]
 
 
 def score(model: Model, head: PyTree, queries: Features) -> Scores:
@@ -102,6 +109,8 @@ def score(model: Model, head: PyTree, queries: Features) -> Scores:
 
 
 BASELINE, BASELINE_PP = (
-    Trained(fit, score, partial(Classifier, kind), loss, episodic=False, keeps_last=True)
+    Trained(
+        fit, score, partial(Classifier, kind), loss, inner=_INNER, episodic=False, keeps_last=True
+    )
     for kind in (Affine, Cosine)
 )

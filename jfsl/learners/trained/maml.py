@@ -14,8 +14,6 @@ from jfsl.models.layers import Dense, Maps
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, weights_of, with_weights
 
-STEPS, LR = 5, 0.01
-
 
 def head(recipe: Recipe, shape: tuple[int, ...], rngs: nnx.Rngs) -> Dense:
     return Dense(uniform(rngs.params(), shape[-1], shape[-1], recipe.ways))
@@ -35,10 +33,11 @@ def score(model: Model, params: Weights, images: Maps) -> Scores:
 def fit(model: Model, key: PRNGKeyArray, support: Maps, labels: Labels, mask: Mask) -> Weights:
     def step(_: int, params: Weights) -> Weights:
         gradient = jax.grad(lambda p: cross_entropy(score(model, p, support), labels, mask))(params)
-        return jax.tree.map(lambda value, slope: value - LR * slope, params, gradient)
+        return jax.tree.map(lambda value, slope: value - model.inner_lr * slope, params, gradient)
 
     # Nothing differentiates through the steps, so memory holds one pass however many there are.
-    return jax.lax.fori_loop(0, STEPS, step, jax.lax.stop_gradient(weights_of(model, nnx.Param)))
+    start = jax.lax.stop_gradient(weights_of(model, nnx.Param))
+    return jax.lax.fori_loop(0, model.inner_steps, step, start)
 
 
 def first_order(start: Weights, adapted: Weights) -> Weights:
@@ -58,5 +57,13 @@ def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
 
 
 METHOD = Trained(
-    fit, score, head, loss, "pixels", episodes_per_step=4, fixed_ways=True, transductive=True
+    fit,
+    score,
+    head,
+    loss,
+    "pixels",
+    inner={"inner_steps": 5, "inner_lr": 0.01},
+    episodes_per_step=4,
+    fixed_ways=True,
+    transductive=True,
 )

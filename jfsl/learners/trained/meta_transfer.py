@@ -17,8 +17,6 @@ from jfsl.models.layers import Dense, Features
 from jfsl.models.runs import Recipe
 from jfsl.models.state import Weights, under, weights_of
 
-STEPS, LR = 50, 0.01
-
 
 def head(recipe: Recipe, shape: tuple[int, ...], rngs: nnx.Rngs) -> Dense:
     return Dense(
@@ -48,9 +46,10 @@ def score(model: Model, head: Weights, queries: Features) -> Scores:
 def fit(model: Model, key: PRNGKeyArray, support: Features, labels: Labels, mask: Mask) -> Weights:
     def step(_: int, head: Weights) -> Weights:
         gradient = jax.grad(lambda h: cross_entropy(score(model, h, support), labels, mask))(head)
-        return jax.tree.map(lambda value, slope: value - LR * slope, head, gradient)
+        return jax.tree.map(lambda value, slope: value - model.inner_lr * slope, head, gradient)
 
-    return jax.lax.fori_loop(0, STEPS, step, jax.lax.stop_gradient(weights_of(model.head)))
+    start = jax.lax.stop_gradient(weights_of(model.head))
+    return jax.lax.fori_loop(0, model.inner_steps, step, start)
 
 
 def loss(model: Model, batch: Batch, key: PRNGKeyArray) -> Array:
@@ -69,5 +68,13 @@ def optimiser(train: TrainOptions, steps: int) -> optax.GradientTransformation:
 
 
 METHOD = Trained(
-    fit, score, head, loss, optimiser=optimiser, fixed_ways=True, extend=extend, fold=fold
+    fit,
+    score,
+    head,
+    loss,
+    optimiser=optimiser,
+    inner={"inner_steps": 50, "inner_lr": 0.01},
+    fixed_ways=True,
+    extend=extend,
+    fold=fold,
 )

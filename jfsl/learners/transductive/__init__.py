@@ -1,0 +1,1 @@
+"""Methods that look at all of an episode's queries together."""
