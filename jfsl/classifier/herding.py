@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -28,7 +29,8 @@ class Herd:
         variances = np.einsum("id,id->d", self._points, self._points) / len(rows)
         spreads = np.add.reduceat(variances, np.cumsum([0, *sizes[:-1]]))
         params = ridge.RidgeParams(tuple(name in trusted for name in widths))
-        self._scales = np.repeat(np.sqrt(np.asarray(ridge.prior_weights(params, spreads))), sizes)
+        weights = ridge.prior_weights(params, jnp.asarray(spreads))
+        self._scales = np.repeat(np.sqrt(np.asarray(weights)), sizes)
         self._kernel = self._between(self._scaled(self._points))
         # A burst of near-duplicates counts as one photo.
         self._mass = 1 / np.count_nonzero(self._kernel > _DUPLICATE, axis=1).astype(np.float32)

@@ -93,7 +93,7 @@ def among_images(
     """It embeds only the samples, and goes on past the images that it cannot read."""
     if model:
         model.require_networks()
-    unreadable = []
+    unreadable: list[str] = []
 
     def read(places: Places) -> tuple[Places, Any]:
         outcomes = embed_readable(networks, [sources[place] for place in places])

@@ -77,7 +77,7 @@ def run(
     _print_accuracy(counts, flagged, unlisted)
     if seen:
         print(f"{seen:,} of these images are the classifier's own examples, and are left out.")
-    _print_kept(*map(np.array, zip(*scored, strict=True)), rule.shortfall, min_accuracy)
+    _print_kept(scored, rule.shortfall, min_accuracy)
     print_pretraining(list(classifier.solver.widths))
     matrix = [[label, *(row[guess] for guess in classes)] for label, row in counts.items()]
     if len(classes) <= _WIDEST_MATRIX:
@@ -109,12 +109,9 @@ def _print_accuracy(counts: Counts, flagged: collections.Counter, unlisted: Sequ
 
 
 def _print_kept(
-    probability: np.ndarray,
-    right: np.ndarray,
-    review: np.ndarray,
-    shortfall: str,
-    wanted: float | None,
+    scored: Sequence[tuple[float, bool, bool]], shortfall: str, wanted: float | None
 ) -> None:
+    probability, right, review = map(np.array, zip(*scored, strict=True))
     order = np.argsort(-probability, kind="stable")
     sizes = dict.fromkeys(-(-len(order) * tenths // 10) for tenths in range(10, 0, -1))
     rows = (

@@ -27,7 +27,8 @@ class Pile:
     def __init__(
         self, files: Sequence[Path], labelled: Sequence[Path], networks: Sequence[Network]
     ) -> None:
-        shuffled = (located(files[i]) for i in np.random.default_rng(0).permutation(len(files)))
+        order = np.random.default_rng(0).permutation(len(files)).tolist()
+        shuffled = (located(files[place]) for place in order)
         self.files, self.networks = list(dict.fromkeys([*labelled, *shuffled])), networks
         self.numbers = {file: number for number, file in enumerate(self.files)}
         self.widths = {network.name: network.width for network in networks}

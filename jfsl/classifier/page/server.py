@@ -7,7 +7,7 @@ import socket
 from typing import Any
 
 import flask
-import waitress
+import waitress.server
 from flask import request
 
 from jfsl.classifier.page.session import PAGE, Session
@@ -40,8 +40,9 @@ def server_for(session: Session, listener: socket.socket) -> tuple[Any, str]:
     """A server that is ready to `run`, and its address."""
     token = secrets.token_urlsafe(24)
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # A page of photos always queues.
-    options = {"threads": 8, "max_request_body_size": 2**20}
-    server = waitress.create_server(application(session, token), sockets=[listener], **options)
+    options: Any = {"threads": 8, "max_request_body_size": 2**20}
+    app = application(session, token)
+    server = waitress.server.create_server(app, sockets=[listener], **options)
     return server, f"http://{_HOSTS[0]}:{listener.getsockname()[1]}/?token={token}"
 
 

@@ -207,7 +207,7 @@ class Session:
             picked.append(members[pick])
             yield members[pick]
         marks[picked] = False
-        yield from np.flatnonzero(marks)  # The near-duplicates come last.
+        yield from np.flatnonzero(marks).tolist()  # The near-duplicates come last.
 
     def _by_sureness(self, labelled: Labelled, label: str = "") -> np.ndarray:
         """The photos without a label, or those guessed to have this one, the least sure first."""
