@@ -17,7 +17,7 @@ from jfsl.data.samplers.episodes import Setting
 from jfsl.evaluation.loader import Loader, direct_cost, grams_pay
 from jfsl.evaluation.runner import Runner
 from jfsl.evaluation.table import FeatureTable
-from jfsl.features.program import preferred_batch
+from jfsl.features.tracing import preferred_batch
 from jfsl.learners.adaptation import with_backbone
 from jfsl.learners.base import Extras, Task
 from jfsl.learners.registry import LEARNERS, TRAINABLE, TRAINED

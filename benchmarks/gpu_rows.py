@@ -13,7 +13,7 @@ from cases import LIBRARY, Case, episodes_case, extraction_case, training_case
 from common import LIBRARY_WIDTHS, features_file, photo_folder
 
 _CHUNK = "jfsl.evaluation.runner._ACCELERATOR_BYTES"
-_BATCH = "jfsl.features.program._ACCELERATOR_BATCH"
+_BATCH = "jfsl.features.tracing._ACCELERATOR_BATCH"
 
 
 def rows(scratch, gpu):

@@ -134,9 +134,12 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray], method: Met
             raise ValueError(f"{_name(place)} has shape {array.shape}, not {expected.shape}")
         return jax.device_put(array)
 
+    count = int(arrays["counts"].sum())
+    # One shot is much quicker to trace, and our states have the same parts at any number.
+    shapes = solver.state_shapes(min(count, solver.ways) if method.built_in else count)
     return Model(
         solver,
-        jax.tree.map_with_path(stored, solver.state_shapes(int(arrays["counts"].sum()))),
+        jax.tree.map_with_path(stored, shapes),
         np.array(header["classes"], header["class_dtype"]),
         arrays["counts"],
         arrays["shares"],

@@ -86,7 +86,7 @@ def embed_all(
     networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
 ) -> Extraction:
     """Like `embed`, but refuses once it has finished if any image could not be decoded."""
-    done = embed(networks, cluster.share(sources), cluster.share(keys))
+    done = embed(networks, cluster.share(sources), cluster.share(keys), alone=len(keys) == 1)
     _refuse_unreadable(sources, [done.failures.get(key) for key in cluster.share(keys)])
     counts, seconds = zip(*cluster.gather(done[:2]), strict=True)
     for network in networks if cluster.size() > 1 else ():
@@ -108,9 +108,16 @@ def _refuse_unreadable(sources: Sequence[ImageSource], own: Sequence[object]) ->
 
 
 def embed(
-    networks: Sequence[Network], sources: Sequence[ImageSource], keys: Sequence[bytes]
+    networks: Sequence[Network],
+    sources: Sequence[ImageSource],
+    keys: Sequence[bytes],
+    alone: bool = False,
 ) -> Extraction:
-    """Fills each network's store with the features of these images, under their keys."""
+    """Fills each network's store with the features of these images, under their keys.
+
+    `alone` asks for a program for one image. A service gains by it, but a single command would
+    only wait for its compilation.
+    """
     distinct = dict(zip(keys, sources, strict=True))
     lacking = np.stack([network.store.lacks(list(distinct)) for network in networks], axis=1)
     jobs = [
@@ -121,7 +128,7 @@ def embed(
     jobs.sort(key=lambda job: job.networks)
     needed = [networks[i] for i in np.flatnonzero(lacking.any(axis=0)).tolist()]
     used = {network.program for network in needed}
-    list(host.in_threads(Program.prepare, used, host.cores()))
+    list(host.in_threads(lambda program: program.prepare(alone), used, host.cores()))
 
     started = time.perf_counter()
     failures: dict[bytes, UnreadableImage] = {}
@@ -134,7 +141,7 @@ def embed(
         batches = itertools.batched(_decoded(networks, jobs, failures), size)
         # A CPU's small batches each keep a core busy. An accelerator runs one as the next arrives.
         at_once = host.cores() if devices.on_cpu() else 2
-        run = functools.partial(_embed_batch, networks)
+        run = functools.partial(_embed_batch, networks, alone)
         for count, outputs in host.in_threads(run, batches, at_once):
             for network, own_keys, features in outputs:
                 network.store.add(own_keys, features)
@@ -167,7 +174,7 @@ def _decoded(
 
 
 def _embed_batch(
-    networks: Sequence[Network], batch: Sequence[tuple[_Job, Pictures]]
+    networks: Sequence[Network], alone: bool, batch: Sequence[tuple[_Job, Pictures]]
 ) -> tuple[int, list[tuple[Network, list[bytes], np.ndarray]]]:
     """Starts every program before it waits for any, and sends each view's pixels once."""
 
@@ -179,7 +186,7 @@ def _embed_batch(
 
     @functools.cache
     def start(program: Program, view: View, rows: tuple[int, ...]) -> Callable[[], Outputs]:
-        return program.start(rows, functools.partial(on_device, view))
+        return program.start(rows, functools.partial(on_device, view), alone)
 
     wanted = collections.defaultdict(list)
     for row, (job, _) in enumerate(batch):

@@ -4,17 +4,16 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 from jfsl.data.images import View
-from jfsl.errors import InputError, located
-from jfsl.models.bundles import Bundle, Loaded
+from jfsl.errors import InputError
+from jfsl.features import tracing
+from jfsl.models.bundles import Bundle
 from jfsl.runtime import devices, first_use, programs
-from jfsl.runtime.hashing import digest
 from jfsl.storage.memo import remembered
 
 Rows = tuple[int, ...]
@@ -23,18 +22,6 @@ Outputs = list[Float[np.ndarray, "image _dim"]]
 # How far features may be from float32's at first use. Real networks stay five times closer.
 _TOLERANCES = {"float16": 0.03, "bfloat16": 0.2}
 
-_ACCELERATOR_BATCH = 256
-
-
-class _Traced(NamedTuple):
-    jaxpr: Any
-    weights: list[Array]
-    batch: int  # On each device.
-    metadata: dict[str, Any]
-
-    def embed(self, weights: list[Array], batch: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, weights, batch)
-
 
 class Program:
     """Computes a bundle's blocks. A known built-in one is loaded only if an image needs it."""
@@ -42,7 +29,8 @@ class Program:
     def __init__(self, bundle: Bundle, batch: int = 0) -> None:
         self.name = "+".join(spec.name for spec in bundle.specs)
         self.bundle, self._target, self._lock = bundle, devices.target(), threading.RLock()
-        self._traced: _Traced | None = None
+        self._traced: tracing.Traced | None = None
+        self._weights: list[Array] = []
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._twin: Program | None = None
         causes: tuple[object, ...] = (
@@ -56,7 +44,9 @@ class Program:
         # Beside the rounding of 16 bits, that of the faster crop does not show.
         mixed = self.metadata["precision"] != "float32"
         self.view = dataclasses.replace(View(*self.metadata["view"]), crop_first=mixed)
-        self._batch = batch or preferred_batch(self.view)
+        self._batch = batch or tracing.preferred_batch(self.view)
+        # Beside an accelerator's compiling, what the cache would save does not show.
+        self._is_kept = bool(bundle.specs[0].stamp) and devices.on_cpu() and not mixed
 
     @property
     def batch_size(self) -> int:
@@ -83,13 +73,13 @@ class Program:
         self._twin = None  # Its weights would stay on the device, and its batch is the probe's.
         return self if passes else self._float32()
 
-    def prepare(self) -> None:
+    def prepare(self, alone: bool = False) -> None:
         """Compiles for the largest batch that, by the compiler's analysis, fits."""
-        self._retreating(lambda: self._program(self._batch))
+        self._retreating(lambda: self._program(self._batch_for(alone)))
 
-    def start(self, rows: Rows, send: Send) -> Callable[[], Outputs]:
+    def start(self, rows: Rows, send: Send, alone: bool = False) -> Callable[[], Outputs]:
         """Sets the devices to work on these rows. Calling the result waits for their features."""
-        parts = self._dispatch(rows, send)
+        parts = self._dispatch(rows, send, alone)
 
         @functools.cache
         def finish() -> Outputs:
@@ -107,9 +97,9 @@ class Program:
         program, weights = self._program(len(pixels) // jax.local_device_count())
         return program(weights, pixels)
 
-    def _dispatch(self, rows: Rows, send: Send) -> list[list[Array]]:
+    def _dispatch(self, rows: Rows, send: Send, alone: bool = False) -> list[list[Array]]:
         def run() -> list[list[Array]]:
-            size = self.batch_size
+            size = self._batch_for(alone) * jax.local_device_count()
             return [self(send(rows[i : i + size], size)) for i in range(0, len(rows), size)]
 
         return self._retreating(run)
@@ -132,24 +122,36 @@ class Program:
                     raise
                 self._batch = min(self._batch, programs.smaller_batch(batch, error))
 
+    def _batch_for(self, alone: bool) -> int:
+        """Padding would double a CPU's time. Only a kept network is quick to get at two sizes."""
+        return 1 if alone and self._is_kept else self._batch
+
     def _program(self, batch: int) -> tuple[jax.stages.Compiled, list[Array]]:
         with self._lock, devices.targeting(self._target):
             if batch not in self._compiled:
-                traced = self._trace(batch)
-                if traced.metadata["values"] != self.metadata["values"]:
-                    raise InputError(f"The weights of {self.name} changed during the run.")
-                pixels = _pixels(batch * jax.local_device_count(), self.view)
-                embed = devices.spread(traced.embed, shared=1)
-                program = programs.compile_program(programs.lower(embed, traced.weights, pixels))
+                traced = functools.partial(self._unchanged, batch)
+                if self._is_kept:
+                    embed = tracing.kept_function(traced, self.metadata, batch)
+                    self._weights = self._weights or tracing.kept_weights(traced, self.metadata)
+                    self._traced = None
+                else:
+                    embed, self._weights = traced()[:2]
+                pixels = tracing.pixels(batch * jax.local_device_count(), self.view)
+                lowered = programs.lower(devices.spread(embed, shared=1), self._weights, pixels)
+                program = programs.compile_program(lowered)
                 if batch > 1:
                     programs.check_fits(program, devices.memory_budget())
                 self._compiled[batch] = program
-            assert self._traced is not None
-            return self._compiled[batch], self._traced.weights
+            return self._compiled[batch], self._weights
 
-    def _trace(self, batch: int | None = None) -> _Traced:
+    def _unchanged(self, batch: int) -> tracing.Traced:
+        if (traced := self._trace(batch)).metadata["values"] != self.metadata["values"]:
+            raise InputError(f"The weights of {self.name} changed during the run.")
+        return traced
+
+    def _trace(self, batch: int | None = None) -> tracing.Traced:
         if self._traced is None or batch not in (None, self._traced.batch):
-            self._traced = _trace(self.name, self.bundle, batch)
+            self._traced = tracing.trace(self.name, self.bundle, batch)
         return self._traced
 
     def _float32(self, batch: int = 0) -> "Program":
@@ -158,62 +160,7 @@ class Program:
             return self._twin
 
 
-def preferred_batch(view: View) -> int:
-    """A CPU is fastest while a batch's maps stay in its cache, a GPU once launches cost little."""
-    halvings = max(224 // view.size, 1).bit_length() - 1
-    return (
-        min(2 * 4**halvings, 64)
-        if devices.on_cpu()
-        else min(_ACCELERATOR_BATCH * 4**halvings, 1024)
-    )
-
-
-def _pixels(count: int, view: View) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count, view.size, view.size, 3), np.uint8)
-
-
 def _probe(view: View) -> UInt8[np.ndarray, "2 size size 3"]:
     """Synthetic images that, like photos, are smooth in places and have edges."""
     steps = np.random.default_rng(0).normal(size=(2, view.size, view.size, 3))
     return (2 * steps.cumsum(1).cumsum(2) % 256).astype(np.uint8)
-
-
-def _jaxpr(name: str, loaded: Loaded, batch: int) -> Any:
-    """Tracing finds the weights wherever they are held, be it in a module or a closure."""
-    pixels = _pixels(batch, loaded.view)
-    try:
-        with devices.targeting(), jax.default_matmul_precision("float32"):
-            return jax.make_jaxpr(loaded.embed)(pixels)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"Extractor {name} failed on images of shape {pixels.shape}. "
-            f"It must be code that JAX can trace. {located(error)}"
-        ) from error
-
-
-def _trace(name: str, bundle: Bundle, batch: int | None) -> _Traced:
-    loaded, target = bundle.load(), devices.target()
-    batch = batch or preferred_batch(loaded.view)
-    closed = _jaxpr(name, loaded, batch)
-    traced = _Traced(closed.jaxpr, devices.replicate(closed.consts), batch, {})
-    values = portable = digest(*closed.consts)
-    reference = target._replace(platform="cpu", precision="float32")
-    if not all(loaded.weights_ids) and target != reference:
-        # A saved classifier knows such a network by its constants, which differ between devices.
-        with devices.targeting(reference):
-            portable = digest(*_jaxpr(name, bundle.load(), preferred_batch(loaded.view)).consts)
-    # One device's program is the identity, so that features outlive a change of layout.
-    shapes = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in traced.weights]
-    lowered = programs.lower(traced.embed, shapes, _pixels(batch, loaded.view))
-    traced.metadata.update(
-        widths=[output.shape[1] for output in closed.out_avals],
-        weights_ids=[identity or portable.hex() for identity in loaded.weights_ids],
-        view=dataclasses.astuple(loaded.view),
-        precision=target.precision if loaded.mixed_precision else "float32",
-        spec=loaded.spec,
-        values=values.hex(),
-        computation=digest(lowered, values, loaded.weights_ids).hex(),
-    )
-    return traced

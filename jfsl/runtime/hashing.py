@@ -3,7 +3,7 @@
 A key is the `digest` of everything that decides a value, and of no name or path:
 
 - An image's is that of its file's bytes, or of its pixels (`data.examples.content_key`).
-- A program's is that of its traced operations and its weights (`features.program`,
+- A program's is that of its traced operations and its weights (`features.tracing`,
   `evaluation.runner`). So an edit of a user's own code changes it too.
 - A block of features has the keys of its program, its view and the decoder (`features.network`).
   Its rows lie under their images' keys.

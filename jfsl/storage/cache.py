@@ -16,6 +16,7 @@ _KEY = "[0-9a-f]" * 32
 PARTS = {
     "features": (f"{_KEY}/{_KEY}.*.npy",),
     "programs": ("*-cache",),
+    "networks": (f"{_KEY}.npz",),
     "copies": (f"{_KEY}/*",),
     "metadata": (f"{_KEY}.json",),
     "files": ("*.sqlite",),

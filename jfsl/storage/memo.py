@@ -10,7 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jfsl.storage.files import write_bytes
+import numpy as np
+
+from jfsl.storage.files import atomic_write, write_bytes
 from jfsl.storage.paths import cache_dir
 
 _PACKAGES = ("jfsl", "jax", "jaxlib", "flax", "optax", "numpy", "pillow")
@@ -29,8 +31,7 @@ def remembered(compute: Callable[[], Any], *causes: object) -> Any:
     """
     if "" in causes:
         return compute()
-    name = hashlib.sha256(ascii((causes, _code())).encode()).hexdigest()[:32]
-    file = cache_dir() / "metadata" / f"{name}.json"
+    file = cache_dir() / "metadata" / f"{_name(causes)}.json"
     with contextlib.suppress(OSError):
         checksum, _, content = file.read_bytes().partition(b"\n")
         if checksum == _checksum(content):
@@ -39,6 +40,25 @@ def remembered(compute: Callable[[], Any], *causes: object) -> Any:
     with contextlib.suppress(OSError):
         write_bytes(file, _checksum(content) + b"\n" + content)
     return json.loads(content)
+
+
+def remembered_arrays(compute: Callable[[], list[np.ndarray]], *causes: object) -> list[np.ndarray]:
+    """The same for large arrays."""
+    file = cache_dir() / "networks" / f"{_name(causes)}.npz"
+    # A zip file has checksums. What reads a damaged one may raise nearly anything.
+    with contextlib.suppress(Exception), np.load(file) as stored:
+        arrays = [stored[f"arr_{number}"] for number in range(stored["count"])]
+        with contextlib.suppress(OSError):
+            file.touch()
+        return arrays
+    arrays = compute()
+    with contextlib.suppress(OSError), atomic_write(file, durable=False) as opened:
+        np.savez(opened, *arrays, count=len(arrays))
+    return arrays
+
+
+def _name(causes: object) -> str:
+    return hashlib.sha256(ascii((causes, _code())).encode()).hexdigest()[:32]
 
 
 def _checksum(content: bytes) -> bytes:

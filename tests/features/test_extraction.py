@@ -15,7 +15,9 @@ from conftest import finish, make_folder, picture, pretrained, start_python
 import jfsl
 from jfsl.data import images
 from jfsl.features import network
+from jfsl.features.extraction import features_of
 from jfsl.models import bundles
+from jfsl.storage.paths import cache_dir
 from jfsl.storage.rows import RowStore
 
 VIEW = jfsl.View(16, 18)
@@ -131,6 +133,29 @@ def test_calls_in_a_row_load_a_built_in_network_once(monkeypatch):
     first = jfsl.extract(picture(0, 0))["resnet18"]
     monkeypatch.setattr(bundles.Bundle, "load", None)
     assert np.abs(jfsl.extract(picture(1, 0))["resnet18"] - first).max() > 0.1
+
+
+def test_a_kept_network_gives_the_same_features_and_is_rebuilt_if_damaged(monkeypatch):
+    pretrained("resnet18")
+    monkeypatch.setattr("jfsl.storage.paths._SETTLED_NANOSECONDS", 0)
+    pictures, name, loads = [picture(0, 0), picture(1, 0)], "resnet18@2@32px", []
+    load = bundles.Bundle.load
+    monkeypatch.setattr(bundles.Bundle, "load", lambda self: loads.append(self) or load(self))
+
+    def extract(pictures):
+        networks = network.load_networks(name)
+        return np.asarray(features_of(networks, pictures, cache_arrays=False)[name])
+
+    first = extract(pictures)
+    np.testing.assert_array_equal(extract(pictures), first)
+    assert len(loads) == 1
+    for file in (cache_dir() / "networks").iterdir():
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 64
+        file.write_bytes(content)
+    np.testing.assert_array_equal(extract(pictures), first)
+    assert len(loads) == 2
+    np.testing.assert_allclose(extract(pictures[1:]), first[1:], atol=1e-5)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
