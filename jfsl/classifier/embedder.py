@@ -51,6 +51,12 @@ def recorded_specs(
 ) -> list[specs.ExtractorSpec]:
     """How to load a classifier's extractors again. `given` supplies some or all of them."""
     own = {spec.block: spec for spec in specs.parse(() if given is None else given)}
+    for name in own.keys() & {record.name.partition("@")[0] for record in records}:
+        if isinstance(spec := own[name], specs.BuiltIn):  # Its weights serve all of its blocks.
+            del own[name]
+            blocks = (r.name for r in records if r.name.partition("@")[0] == name)
+            place = f"={spec.location}" * bool(spec.location)
+            own = {block: specs.parse([block + place])[0] for block in blocks} | own
     strangers = [name for name in own if name not in {record.name for record in records}]
     missing = [r.name for r in records if not r.built_in and r.name not in own]
     if len(strangers) == len(missing):  # An object has another name than `package.module:name`.

@@ -14,7 +14,7 @@ class Preset(NamedTuple):
 _FOR_NAMES = ("siglip2_base",)
 PRESETS = {
     "fast": Preset(("dinov2_small@140px", "resnet18@6@3x3@128px"), "ridge"),
-    "default": Preset(("dinov2_small", "resnet18@7@3x3"), "ridge"),
+    "default": Preset(("dinov2_small@168px", "resnet18@7@3x3@128px"), "ridge"),
     "best": Preset(
         (*_FOR_NAMES, "siglip2_base@8@2x2", "dinov2_small", "resnet18@7@3x3"), "ridge_text"
     ),

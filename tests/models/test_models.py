@@ -89,6 +89,10 @@ def test_a_classifier_on_layers_is_saved_and_opens(torch, tmp_path, photos):
     fitted.save(tmp_path / "model")
     opened = jfsl.FewShotClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(opened.predict_proba(photos), fitted.predict_proba(photos))
+    moved = (tmp_path / "weights.pth").rename(tmp_path / "moved.pth")
+    opened = jfsl.FewShotClassifier.load(tmp_path / "model", f"resnet18={moved}")
+    np.testing.assert_array_equal(opened.predict_proba(photos), fitted.predict_proba(photos))
+    moved.rename(tmp_path / "weights.pth")
     for choice, cause in (
         ("own:small@1", "no method `intermediates`"),
         ("resnet18@4-3", "no layers"),
