@@ -1,5 +1,6 @@
 """Every benchmark still runs. CI runs gpu_compile.py itself, and speed.py has its own test."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ COMMANDS = {
     "limits": ("tall_fit",),
     "pipeline": ("{photos}", "--repeats=1"),
     "precision": ("extractors", "{photos}", "resnet18"),
+    "runtimes": ("resnet18", "--photos=4", "--rounds=1"),
     "transduction": ("{features}", "--workdir={tmp}", "--episodes=2"),
     "presets": ("{tmp}", "--features={tmp}", *DIGITS),
 }
@@ -52,6 +54,8 @@ def inputs(tmp_path_factory):
 def test_a_benchmark_prints_its_figures(name, inputs, tmp_path):
     if name in ("class_names", "presets"):
         pretrained("siglip2_base")
+    if name == "runtimes" and not importlib.util.find_spec("openvino"):
+        pytest.skip("It needs the extra runtimes.")
     output = benchmark(name, *(part.format(tmp=tmp_path, **inputs) for part in COMMANDS[name]))
     assert sum(character.isdigit() for character in output) > 8 and "nan" not in output
 
