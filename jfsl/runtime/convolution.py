@@ -87,7 +87,8 @@ def _taps(x: Maps, size: int, stride: int) -> list[Maps]:
 
 def max_pool(x: Maps, size: int = 3) -> Maps:
     """With stride 2, and size 2 or 3. Size 3 must follow a ReLU, since it pads with zeros."""
-    if devices.on_cpu():
+    # jax2onnx turns reduce_window into a node that ONNX Runtime refuses.
+    if devices.target().platform in ("cpu", "onnx"):
         return _max_pool(x, size, x.shape[1:3])
     window, strides, least = (1, size, size, 1), (1, 2, 2, 1), np.array(-np.inf, x.dtype)
     return jax.lax.reduce_window(_padded(x, size), least, jax.lax.max, window, strides, "VALID")

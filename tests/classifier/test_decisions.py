@@ -97,4 +97,5 @@ def test_a_classifier_reviews_counts_and_says_how_many_examples_it_needs(tmp_pat
     for shares in ({0: 0.87}, "estimate"):
         assert np.mean(classifier.predict(rows[pile], shares) == labels[pile]) > right[pile].mean()
     counts = classifier.predict_proba(rows[pile], "estimate").sum(0)
-    np.testing.assert_allclose(counts, np.bincount(labels[pile]), atol=12)
+    plain, true = np.bincount(classifier.predict(rows[pile])), np.bincount(labels[pile])
+    assert np.abs(counts - true).sum() < 0.7 * np.abs(plain - true).sum()

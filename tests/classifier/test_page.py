@@ -177,7 +177,7 @@ def test_a_kill_loses_no_confirmed_label(photos, tmp_path):
 @pytest.mark.slow
 def test_the_whole_loop_in_a_browser(browser, tmp_path):
     expect = pytest.importorskip("playwright.sync_api").expect
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=60_000)
     photos, table = tmp_path / "pile", tmp_path / "labels.csv"
     for file in list(make_folder(photos, ("ant", "bee", "cat"), 20).glob("*/*")):
         file.rename(file.with_name(f"{file.parent.name} {MARKUP}{file.name}"))
@@ -189,8 +189,14 @@ def test_the_whole_loop_in_a_browser(browser, tmp_path):
 
     def counts(number):
         expect(browser.locator("#progress")).to_have_text(f"{number} of 60 photos labelled")
-        assert len(read_csv(table)) == number
+        assert len(labelled()) == number
 
+    def labelled():
+        return [row for row in read_csv(table) if row["label"]]
+
+    # Without groups, a class's synthetic pictures would pass for copies of each other.
+    rows = (f"{f.relative_to(tmp_path)},,{n}\n" for n, f in enumerate(photos.glob("*/*")))
+    table.write_text("path,label,group\n" + "".join(rows))
     with serving(photos, table) as (process, address):
         browser.goto(address)
         counts(0)
@@ -205,7 +211,7 @@ def test_the_whole_loop_in_a_browser(browser, tmp_path):
             counts(number + 1)
         browser.keyboard.press("Enter")
         counts(18)
-        assert all(row["label"] == names[row["path"][5:8]] for row in read_csv(table))
+        assert all(row["label"] == names[row["path"][5:8]] for row in labelled())
         expect(browser.locator("#accuracy")).to_have_text("100% held-out accuracy")
         browser.keyboard.press("z")
         counts(6)

@@ -13,7 +13,8 @@ const VIEWS = {
 let view = { name: "suggested", label: "", start: 0, numbers: [], more: false };
 let state = null;
 let chosen = 0;
-let keyOrder = []; // A class keeps its key, whatever happens to the others.
+// A class keeps its key, whatever happens to the others, and through a reload.
+let keyOrder = JSON.parse(sessionStorage.getItem("keys") ?? "[]");
 let actions = Promise.resolve();
 let lastRefresh = 0;
 const saving = new Set();
@@ -98,6 +99,7 @@ function draw() {
   for (const name of names.filter((own) => !keyOrder.includes(own))) {
     keyOrder[keyOrder.includes(null) ? keyOrder.indexOf(null) : keyOrder.length] = name;
   }
+  sessionStorage.setItem("keys", JSON.stringify(keyOrder));
   drawHeader();
   drawClasses();
   drawPhotos();
