@@ -85,8 +85,8 @@ def learners(scratch, gpu, short):
 
 def comparisons(scratch, gpu, short):
     """Against easyfsl in its form, on unit features, and against batched PyTorch in the paper's."""
-    one, sizes = features_file(scratch / "one.npz", [512], unit=True), (5,) if short else (5, 20)
-    for (method, count), ways in itertools.product(COMPARISONS.items(), sizes):
+    one = features_file(scratch / "one.npz", [512], unit=True)
+    for (method, count), ways in itertools.product(COMPARISONS.items(), (5, 20)):
         sized = (method, one, 512, ways, 5, max(count * (10 if gpu else 1) * 25 // ways**2, 16))
         if method in EASYFSL and not gpu:
             case = episodes_case(*sized, "easyfsl")

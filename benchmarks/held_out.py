@@ -1,8 +1,8 @@
 """Whether `fit`'s held-out accuracy and its flags hold on new photos, with no groups given.
 
-    python benchmarks/held_out.py CIFAR100 FLOWERS OMNIGLOT TILES [--draws 20] [--skip 64]
+    python benchmarks/held_out.py CIFAR100 FLOWERS OMNIGLOT TILES [--draws 20] [--skip 80]
 
-Each is a folder of class folders. Settings were chosen on the 64 classes that it skips.
+Each is a folder of class folders. Settings were chosen on the classes that it skips.
 """
 
 import argparse

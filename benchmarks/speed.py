@@ -98,7 +98,7 @@ def table(parts, short, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--short", action="store_true", help="fewer cases, and fewer commands")
+    parser.add_argument("--short", action="store_true", help="fewer cases, and no commands")
     parser.add_argument("--output", type=argparse.FileType("w"))
     flags = parser.parse_args()
     if strangers := set(flags.parts) - set(PARTS):
