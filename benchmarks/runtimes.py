@@ -18,7 +18,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from cases import LIBRARY
 from common import photo_folder
 from peers import extraction, runtimes, timing
@@ -75,7 +74,7 @@ def one_photo(files, scratch):
     extraction.write_random_weights(os.environ["JFSL_WEIGHTS"], EARLIER)
     classifier = jfsl.FewShotClassifier().fit(files, [file.parent.name for file in files])
     classifier.export(scratch / "model.onnx")
-    session = onnxruntime.InferenceSession(scratch / "model.onnx")
+    session = runtimes.onnxruntime.InferenceSession(scratch / "model.onnx")
     photos = [np.asarray(Image.open(file))[None] for file in files]
     return [
         ("jfsl", lambda: [classifier.predict_proba(photo) for photo in photos]),

@@ -34,6 +34,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # The default tests compile many programs and hardly run them, so optimising does not pay.
     if config.option.markexpr == "not slow and not large":
         os.environ["XLA_FLAGS"] = (

@@ -4,6 +4,7 @@ A runner maps a function that gives each image's pixels over some items, as jfsl
 """
 
 import itertools
+import os
 import queue
 import sys
 import tempfile
@@ -11,13 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 
 from peers import extraction
 from peers.timing import CORES
 
-sys.modules["openvino_telemetry"] = None  # OpenVINO would report each import to its makers.
+# Both would report their use to their makers.
+os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None
+import onnxruntime  # noqa: E402
 import openvino  # noqa: E402
 
 # Images in a batch, and batches at once: all cores on one batch, or a core for each.

@@ -1,6 +1,7 @@
 """A classifier as one ONNX file: the resizing, the networks and the head."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
+import onnx_ir.passes.common
 from jaxtyping import Array
 from PIL import Image
 
@@ -23,6 +24,10 @@ from jfsl.features.extraction import features_of, identify_all
 from jfsl.learners.ridge import compress
 from jfsl.runtime import devices
 from jfsl.storage.files import write_bytes
+
+# ONNX Runtime would otherwise report its use to its makers, from its import on.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 OPSET = 21
 _PRODUCER = "jfsl"
@@ -104,7 +109,7 @@ def _converted(model: Model, views: Sequence[View]) -> onnx.ModelProto:
     import jax2onnx  # It takes seconds, which a refusal should not wait for.
 
     try:
-        return jax2onnx.to_onnx(
+        converted = jax2onnx.to_onnx(
             lambda *pixels: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *pixels),
             shapes,
             model_name="classifier",
@@ -115,6 +120,9 @@ def _converted(model: Model, views: Sequence[View]) -> onnx.ModelProto:
         raise InputError(
             f"{_parts(model)} cannot be converted to ONNX. {located(error)}"
         ) from error
+    # ONNX Runtime warns of each constant that the converter has left unused.
+    pruned = onnx_ir.passes.common.RemoveUnusedNodesPass()(onnx_ir.from_proto(converted))
+    return onnx_ir.to_proto(pruned.model)
 
 
 def _head(model: Model, blocks: Any) -> tuple[Array, Array]:

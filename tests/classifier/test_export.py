@@ -8,8 +8,9 @@ import onnx
 import onnxruntime
 import own
 import pytest
-from conftest import FOR_CLASSIFIERS, clusters, finish, picture, pretrained, start_python
+from conftest import FOR_CLASSIFIERS, TESTS, clusters, finish, picture, pretrained, start_python
 from PIL import Image
+from sklearn.naive_bayes import GaussianNB
 
 import jfsl
 from jfsl import FewShotClassifier, InputError, View, cli
@@ -63,6 +64,20 @@ def test_resizing_gives_pillows_pixels(view):
     assert errors.max() <= 2 and errors.mean() < 0.05
 
 
+def test_onnx_runtime_is_imported_with_its_telemetry_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    script = """if True:
+        import os, sys
+        def stop(event, arguments):
+            if event == "import" and arguments[0] == "onnxruntime":
+                print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+                os._exit(0)
+        sys.addaudithook(stop)
+        import jfsl.cli.export
+    """
+    assert finish(start_python("-c", script)).split() == ["1"]
+
+
 @pytest.mark.slow
 def test_the_file_has_the_promised_form_and_runs_alone(photos, tmp_path, capsys):
     (photos / "ant").rename(photos / 'an "ant" é')
@@ -107,10 +122,19 @@ def test_every_method_exports(photos, tmp_path, method):
         *(pytest.param(p, marks=pytest.mark.large) for p in ("default", "best")),
     ],
 )
-def test_every_preset_exports(photos, tmp_path, preset):
+def test_every_preset_exports(photos, tmp_path, preset, capfd):
     for name in ("resnet18", "dinov2_small", *["siglip2_base"] * (preset == "best")):
         pretrained(name)
     classifier = FewShotClassifier(preset=preset).fit(photos, classes=["emu"] * (preset == "best"))
+    classifier.export(tmp_path / "model.onnx")
+    assert_agrees(classifier, tmp_path / "model.onnx")
+    assert "onnxruntime" not in capfd.readouterr().err
+
+
+@pytest.mark.large
+def test_a_classifier_of_0_2_exports(tmp_path):
+    pretrained("resnet18"), pretrained("dinov2_small")
+    classifier = FewShotClassifier.load(TESTS / "stored/0.2.0/images_default.jfsl")
     classifier.export(tmp_path / "model.onnx")
     assert_agrees(classifier, tmp_path / "model.onnx")
 
@@ -128,6 +152,8 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(photos, tmp_path,
         FewShotClassifier(jfsl.Extractor("outside", outside, own.small.view), "ncc").fit(
             photos
         ).export(path)
+    with pytest.raises(InputError, match="cannot be converted"):
+        FewShotClassifier("own:small", GaussianNB()).fit(photos).export(path)
     monkeypatch.setattr(
         onnx_views.Resizing, "add", lambda self, view, name: add(self, View(16, 64), name)
     )
