@@ -1,6 +1,5 @@
 """One episode's figures. Each is NaN if a score that it rests on is."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -12,12 +11,6 @@ Labels = Int[Array, " query"]
 def accuracy(scores: Float[Array, "*result query way"], labels: Labels) -> Float[Array, "*result"]:
     right = jnp.where(jnp.isnan(scores).any(-1), jnp.nan, scores.argmax(-1) == labels)
     return jnp.where(labels >= 0, right, 0).sum(-1) / (labels >= 0).sum()
-
-
-def log_odds(scores: Float[Array, "*result query way"]) -> Float[Array, "*result query"]:
-    """Of the best class. It ranks as that class's probability does, which would round to 1."""
-    best = jax.nn.one_hot(scores.argmax(-1), scores.shape[-1], dtype=bool)
-    return scores.max(-1) - jax.nn.logsumexp(jnp.where(best, -jnp.inf, scores), -1)
 
 
 def auroc(confidence: Float[Array, "*result query"], labels: Labels) -> Float[Array, "*result"]:

@@ -13,7 +13,7 @@ from jfsl.data.samplers.episodes import LEFT_OUT, UNKNOWN, Episodes
 from jfsl.evaluation import metrics
 from jfsl.evaluation.loader import Loader, from_blocks, unpack
 from jfsl.evaluation.table import FeatureTable
-from jfsl.learners.base import Blocks, Extras, Learner, Mask, Task, Validation
+from jfsl.learners.base import Blocks, Extras, Learner, Mask, Task, Validation, log_odds
 from jfsl.learners.ensembles import ENSEMBLES
 from jfsl.runtime import devices, host, programs
 from jfsl.runtime.hashing import digest
@@ -173,7 +173,7 @@ class Runner:
         labels = jnp.where(real, episode.query_labels, LEFT_OUT)
         columns = [metrics.accuracy(scores, labels)]
         if self._open_set:
-            own = metrics.log_odds(scores) if confidence is None else confidence
+            own = log_odds(scores) if confidence is None else confidence
             columns.append(jnp.broadcast_to(metrics.auroc(own, labels), columns[0].shape))
         selection = [learner.selection(params, state)] if learner.selection else []
         return jnp.hstack([*columns, *selection]).astype(np.float32)

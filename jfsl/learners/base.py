@@ -207,6 +207,12 @@ def cross_entropy(logits: Float[Array, "support way"], labels: Labels, mask: Mas
     return -jnp.sum(one_hot(labels, mask) * log_probabilities) / mask.support.sum()
 
 
+def log_odds(scores: Float[Array, "*result query way"]) -> Float[Array, "*result query"]:
+    """Of the best class. It ranks as that class's probability does, which would round to 1."""
+    best = jax.nn.one_hot(scores.argmax(-1), scores.shape[-1], dtype=bool)
+    return scores.max(-1) - jax.nn.logsumexp(jnp.where(best, -jnp.inf, scores), -1)
+
+
 @jax.custom_vjp
 def mix(weights: Float[Array, " block"], stack: Float[Array, "block ..."]) -> Array:
     """A weighted sum. XLA's gradient of `tensordot` would transpose the stack at every step."""

@@ -76,6 +76,15 @@ def test_auroc_is_scikit_learns_with_ties_and_left_out_queries():
     )
 
 
+@pytest.mark.slow
+def test_ridge_transductive_tells_unknown_classes_as_well_as_ridge():
+    plain, ours = (
+        jfsl.evaluate(*clusters(), method, 4, 3, queries=5, unknown=3, episodes=6).aurocs
+        for method in ("ridge", "ridge_transductive")
+    )
+    np.testing.assert_allclose(ours, plain, atol=0.5)
+
+
 def test_unknown_classes_are_scored_by_any_methods_confidence():
     features, labels = clusters(widths=(24,))
     result = jfsl.evaluate(

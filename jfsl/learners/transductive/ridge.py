@@ -16,7 +16,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jfsl.learners import ridge
-from jfsl.learners.base import Blocks, Labels, Learner, Mask, Scores, Task, inverse_root, one_hot
+from jfsl.learners.base import (
+    Blocks,
+    Labels,
+    Learner,
+    Mask,
+    Scores,
+    Task,
+    inverse_root,
+    log_odds,
+    one_hot,
+)
 from jfsl.learners.least_squares import Problem, positive_inverse, solve_dual
 
 # The cost grows with the cube of their sum. More queries are dealt into parts, and with a larger
@@ -58,10 +68,19 @@ def score_alone(params: Params, state: State, queries: Blocks) -> Scores:
     return ridge.score(ridge.RidgeParams(params.strong), state.inductive, queries)
 
 
-def score(params: Params, state: State, queries: Blocks, mask: Bool[Array, " query"]) -> Scores:
-    alone, sharpness = score_alone(params, state, queries), state.metric.sharpness
+def score(
+    params: Params, state: State, queries: Blocks, mask: Bool[Array, " query"]
+) -> tuple[Scores, Float[Array, " query"]]:
+    alone = score_alone(params, state, queries)
+    # Self-training grows sure of unknown classes too, so the confidence stays ridge's.
+    confidence = log_odds(jnp.where(state.mask.classes, alone, -jnp.inf))
     if not len(state.labels):
-        return alone
+        return alone, confidence
+    return _in_parts(params, state, queries, alone, mask), confidence
+
+
+def _in_parts(params: Params, state: State, queries: Blocks, alone: Scores, mask: Array) -> Scores:
+    sharpness = state.metric.sharpness
     inputs = state.metric.embed(queries), alone / sharpness, mask
     if (count := len(mask)) <= MOST_QUERIES:
         return sharpness * _together(params, state, *inputs)
