@@ -134,6 +134,16 @@ def decode(source: bytes | Image.Image | np.ndarray, least_side: int | None = No
         return tones.to_rgb(_upright(image))
 
 
+def decoded_size(data: bytes, least_side: int | None) -> tuple[int, int] | None:
+    """The size that a file would shrink to as it is decoded. It reads only the header."""
+    with contextlib.suppress(Exception):  # Another decoder takes it whole, or says what is wrong.
+        image = _open(io.BytesIO(data))
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        return image.size
+    return None
+
+
 def check(data: bytes) -> None:
     """Finds empty, truncated and foreign files, mostly without decoding them."""
     # Pillow parses a JPEG's header in Python, so no number of threads would make that faster.

@@ -7,13 +7,13 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jfsl.data import examples
+from jfsl.data import examples, images
 from jfsl.data.examples import ImageSource
 from jfsl.data.features import Block, Features
 from jfsl.data.images import UnreadableImage, View
@@ -202,8 +202,14 @@ def _embed_batch(
 
 
 def _pictures(job: _Job, views: set[View]) -> Pictures:
-    content = examples.load(job.source)
+    content: Any = examples.load(job.source)
     if not examples.in_memory(job.source) and examples.content_key(job.source, content) != job.key:
         raise UnreadableImage("the file changed during the run")
-    decode = functools.cache(functools.partial(examples.decode, job.source, content))
-    return {view: view(decode(view.least_side)) for view in views}
+    # Views of different sizes can mostly share one decoding.
+    sides, decoded = {view.least_side for view in views}, {}
+    may_differ = len(sides) > 1 and isinstance(content, bytes)
+    sizes = {side: may_differ and images.decoded_size(content, side) for side in sides}
+    for side, size in sizes.items():
+        if size not in decoded:
+            decoded[size] = examples.decode(job.source, content, side)
+    return {view: view(decoded[sizes[view.least_side]]) for view in views}

@@ -30,11 +30,9 @@ class Traced(NamedTuple):
 def preferred_batch(view: View) -> int:
     """A CPU is fastest while a batch's maps stay in its cache, a GPU once launches cost little."""
     halvings = max(224 // view.size, 1).bit_length() - 1
-    return (
-        min(2 * 4**halvings, 64)
-        if devices.on_cpu()
-        else min(_ACCELERATOR_BATCH * 4**halvings, 1024)
-    )
+    if devices.on_cpu():  # It packs the weights anew for each batch, which small images feel more.
+        return min(max(2 * 4**halvings, 4 * (view.size <= 168)), 64)
+    return min(_ACCELERATOR_BATCH * 4**halvings, 1024)
 
 
 def pixels(count: int, view: View) -> jax.ShapeDtypeStruct:

@@ -48,14 +48,14 @@ def _on_cpu(x: Maps, kernel: Kernel, stride: int) -> Maps:
         return winograd.convolve(x, winograd.transform_kernel(kernel))
     if len(kernel) > 3:
         return plain_convolution(x, kernel, stride)
-    return jnp.tensordot(_patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[3]), 1)
+    return jnp.tensordot(patches_of(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[3]), 1)
 
 
 def _backward(stride: int, saved: tuple[Maps, Kernel], slope: Maps) -> tuple[Maps, Kernel]:
     x, kernel = saved
     if _suits_winograd(kernel, stride):
         return _on_cpu(slope, kernel[::-1, ::-1].mT, 1), winograd.kernel_gradient(x, slope)
-    patches, spread = jax.vjp(lambda x: _patches(x, len(kernel), stride), x)
+    patches, spread = jax.vjp(lambda x: patches_of(x, len(kernel), stride), x)
     rows, matrix = slope.reshape(-1, slope.shape[3]), kernel.reshape(-1, slope.shape[3])
     (to_input,) = spread((rows @ matrix.T).reshape(patches.shape))
     to_kernel = winograd.summed_products(patches.reshape(len(rows), -1), rows)
@@ -65,7 +65,8 @@ def _backward(stride: int, saved: tuple[Maps, Kernel], slope: Maps) -> tuple[Map
 _on_cpu.defvjp(lambda x, kernel, stride: (_on_cpu(x, kernel, stride), (x, kernel)), _backward)
 
 
-def _patches(x: Maps, size: int, stride: int) -> Array:
+def patches_of(x: Maps, size: int, stride: int) -> Array:
+    """Each window's values, in the order of a kernel's first three axes."""
     x, (rows, columns) = _padded(x, size), x.shape[1:3]
     # Joining one axis at a time copies longer runs than joining every tap at once would.
     x = jnp.concatenate([x[:, :, j : j + columns : stride] for j in range(size)], axis=-1)

@@ -26,21 +26,21 @@ _OUTPUT = np.array(
 )
 
 
-def transform_kernel(kernel: Float[Any, "3 3 in out"]) -> Float[Any, "36 in out"]:
+def transform_kernel(kernel: Float[Any, "3 3 in out"]) -> Float[Any, "36 out in"]:
     # Columns come first, as they do once `convolve` has transformed both axes of a tile.
-    return (_both_axes(_KERNEL) @ kernel.swapaxes(0, 1).reshape(9, -1)).reshape(
-        36, *kernel.shape[2:]
-    )
+    taps = kernel.transpose(1, 0, 3, 2)
+    return (_both_axes(_KERNEL) @ taps.reshape(9, -1)).reshape(36, *taps.shape[2:])
 
 
 def convolve(
-    x: Float[Array, "batch height width in"], kernel: Float[Array, "36 in out"]
+    x: Float[Array, "batch height width in"], kernel: Float[Array, "36 out in"]
 ) -> Float[Array, "batch height width out"]:
     """Equals a convolution with stride 1 and padding 1."""
     batch, height, width, _ = x.shape
     rows, columns = -(-height // 4), -(-width // 4)
-    tiles = jnp.matmul(_both_axes(_OUTPUT), (_input_tiles(x) @ kernel).reshape(36, -1))
-    tiles = tiles.reshape(4, 4, batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
+    tiles = jnp.einsum("pti,poi->pto", _input_tiles(x), kernel)
+    tiles = _mix(list(tiles.reshape(6, 6, batch, rows, columns, -1)), _OUTPUT.tolist())
+    tiles = _mix([tiles[:, i] for i in range(6)], _OUTPUT.tolist()).transpose(2, 3, 0, 4, 1, 5)
     return tiles.reshape(batch, 4 * rows, 4 * columns, -1)[:, :height, :width]
 
 

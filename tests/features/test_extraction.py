@@ -37,6 +37,26 @@ def test_each_image_is_decoded_once_and_embedded_once(photos, embedded, monkeypa
     np.testing.assert_array_equal(first["small"], second["small"])
 
 
+@pytest.mark.parametrize(
+    ("name", "side", "decodings"), [("a.png", 200, 1), ("a.jpg", 600, 1), ("a.jpg", 200, 2)]
+)
+def test_views_share_a_decoding_that_would_be_the_same(
+    name, side, decodings, tmp_path, monkeypatch
+):
+    picture(0, 0, (side, side)).save(file := tmp_path / name)
+    extractors = [
+        jfsl.Extractor(f"at{n}", lambda x: x.reshape(len(x), -1), jfsl.View(n, None))
+        for n in (12, 32)
+    ]
+    decoded, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda *given: decoded.append(1) or decode(*given))
+    together = jfsl.extract(file, extractors)
+    assert len(decoded) == decodings
+    monkeypatch.setenv("JFSL_CACHE", str(tmp_path / "empty"))
+    for each in extractors:
+        np.testing.assert_array_equal(jfsl.extract(file, each)[each.name], together[each.name])
+
+
 def test_a_remembered_file_is_not_read_until_it_changes(photos, monkeypatch):
     monkeypatch.setattr("jfsl.storage.paths._SETTLED_NANOSECONDS", -(10**9))
     file, checked, check = photos / "a.bmp", [], images.check
