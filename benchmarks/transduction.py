@@ -28,8 +28,8 @@ PUBLISHED = (
     *("transductive_finetune", "oslo"),
 )
 CANDIDATES = [
-    (("coverage", coverage), ("spread", spread))
-    for coverage, spread in itertools.product((0.1, 0.17, 0.3), (0.7, 0.85))
+    (("coverage", coverage), ("penalty", penalty))
+    for coverage, penalty in itertools.product((0.1, 0.17), (0.02, 0.06, 0.2))
 ]
 
 
@@ -62,12 +62,12 @@ def main():
     data = {name: (np.asarray(own[flags.block]), own["labels"]) for name, own in stored.items()}
 
     @functools.cache
-    def run(name, method, shots, imbalance, settings=()):
+    def run(name, method, shots, imbalance, settings=(), ways=5):
         queries = 15 if np.median(np.unique_counts(data[name][1]).counts) >= 40 else 7
         options = {"queries": queries, "imbalance": imbalance, "settings": dict(settings)}
-        return jfsl.evaluate(
-            *data[name], method, 5, shots, episodes=flags.episodes, workdir=flags.workdir, **options
-        ).accuracies
+        options |= {"episodes": flags.episodes * 5 // ways or 1, "workdir": flags.workdir}
+        ways = min(ways, len(set(data[name][1])))
+        return jfsl.evaluate(*data[name], method, ways, shots, **options).accuracies
 
     def without(left_out):
         cells = list(itertools.product(data.keys() - {left_out} or data, SHOTS))
@@ -82,6 +82,10 @@ def main():
     print_table(["method", *("{}-shot, imbalance {}".format(*c) for c in columns)], rows)
 
     def gain(name, shots, kind):
+        if kind == "20 ways":
+            return run(name, OURS, shots, 2, chosen[name], 20) - run(
+                name, "ridge", shots, 2, (), 20
+            )
         if kind in (0, 2):
             return run(name, OURS, shots, kind, chosen[name]) - run(name, "ridge", shots, kind)
         sizes = shots, 2 * flags.episodes, 1 if kind == "one query" else 15
@@ -89,7 +93,7 @@ def main():
         return np.subtract(*([*few_queries(*data[name], *each, *sizes)] for each in both))
 
     rows = []
-    for shots, kind in itertools.product(SHOTS, (2, 0, "one class", "one query")):
+    for shots, kind in itertools.product(SHOTS, (2, 0, "20 ways", "one class", "one query")):
         gains = [gain(name, shots, kind) for name in data]
         rows.append([shots, kind, *(f"{own.mean():+.1f}" for own in gains), interval(gains)])
     print(f"{OURS} minus ridge")

@@ -170,6 +170,17 @@ def test_ridge_transductive_gains_from_queries_and_is_ridge_on_a_single_one(monk
     np.testing.assert_allclose(dealt(queries)[order], dealt(queries[order]), atol=2e-3)
 
 
+@pytest.mark.slow
+def test_ridge_transductive_holds_where_the_images_are_as_many_as_the_features():
+    """With a fixed penalty, it fitted noise there and fell far below ridge."""
+    data = clusters(20, widths=(420,), signal=0.25)
+    plain, ours = (
+        jfsl.evaluate(*data, method, 20, 5, episodes=4).accuracy
+        for method in ("ridge", "ridge_transductive")
+    )
+    assert 30 < plain < ours
+
+
 @pytest.mark.large
 def test_a_transductive_classifier_labels_its_photos_together(tmp_path):
     features, labels = clusters(5, 60, widths=(64,))

@@ -31,21 +31,21 @@ class Episode(NamedTuple):
         return self._replace(support=unit(self.support), queries=unit(self.queries))
 
     def centred(self) -> "Episode":
-        real = jnp.hstack([self.targets.sum(0), self.real])
-        mean = real @ self.rows / real.sum()
+        totals = _total(self.targets.sum(0), self.support) + _total(self.real, self.queries)
+        mean = totals / (self.targets.sum() + self.real.sum())
         return self._replace(support=self.support - mean, queries=self.queries - mean)
 
     def prototypes(self) -> Prototypes:
         return weighted_means(self.targets, self.support)
 
     def support_mean(self) -> Float[Array, " dim"]:
-        return self.targets.sum(0) @ self.support / self.targets.sum()
+        return _total(self.targets.sum(0), self.support) / self.targets.sum()
 
     def over_queries(self, values: Float[Array, "... query"]) -> Array:
         return jnp.sum(values * self.real, -1) / self.real.sum()
 
     def query_mean(self) -> Float[Array, " dim"]:
-        return self.real @ self.queries / self.real.sum()
+        return _total(self.real, self.queries) / self.real.sum()
 
     def means(self, assigned: Float[Array, "way query"]) -> Prototypes:
         """Of each class's support images, and the queries as far as they are assigned to it."""
@@ -67,6 +67,11 @@ class Episode(NamedTuple):
         return -jnp.sum(self.targets * log_probabilities) / self.targets.sum()
 
 
+def _total(weights: Array, rows: Rows) -> Float[Array, " dim"]:
+    """A CPU takes a batch of products with a vector five times as long."""
+    return jnp.sum(weights[:, None] * rows, axis=0)
+
+
 def unit(rows: Rows) -> Rows:
     return rows * inverse_root(squared_norms(rows))[:, None]
 
@@ -80,7 +85,7 @@ def weighted_means(weights: Columns, rows: Rows) -> Prototypes:
 
 
 def products(prototypes: Prototypes, rows: Rows) -> Columns:
-    return (rows @ materialised(prototypes.T)).T
+    return materialised(rows @ prototypes.T).T
 
 
 def cosines(prototypes: Prototypes, rows: Rows) -> Columns:

@@ -38,7 +38,8 @@ Kernel = Float[Array, "image image"]
 class Params(NamedTuple):
     strong: tuple[bool, ...]  # As in ridge.
     steps: int = 3  # Of each self-training.
-    penalty: float = 0.02
+    # For each hundred images. A fixed one would fit noise once they near the number of features.
+    penalty: float = 0.2
     sharpness: float = 10.0  # Of the soft labels.
     reach: float = 2.0  # An edge fades by e for so many ranks of neighbours.
     spread: float = 0.85  # How much of its features an image passes on.
@@ -106,7 +107,8 @@ def _together(params: Params, state: State, queries: Array, alone: Scores, real:
     kernel = rows @ rows.T
     kernel /= jnp.trace(kernel[:size, :size]) / mask.support.sum() + 1e-12
     # The constant stands for an intercept.
-    system = kernel + present * present[:, None] + params.penalty * jnp.eye(len(kernel))
+    penalty = params.penalty * present.sum() / 100
+    system = kernel + present * present[:, None] + penalty * jnp.eye(len(kernel))
     inverse, known = positive_inverse(system), one_hot(state.labels, mask)
     known -= mask.support[:, None] / ways
     # What the support set alone would give. It is taken off, so that one query changes nothing.
