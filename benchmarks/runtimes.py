@@ -8,10 +8,8 @@ Photos are synthetic and weights random. Start-up and compilation are left out.
 """
 
 import argparse
-import collections
 import dataclasses
 import functools
-import math
 import os
 import tempfile
 import time
@@ -38,15 +36,16 @@ peers_of = functools.lru_cache(1)(lambda *own: list(runtimes.runners(*own)))
 
 
 def in_turns(calls, rounds):
-    """The least seconds under each name. A call's first run does not count."""
-    least = collections.defaultdict(lambda: math.inf)
-    for counts in range(1 + rounds):
-        for name, call in calls:
-            time.sleep(0.1)  # The last one's threads stop spinning.
-            started = time.perf_counter()
-            call()
-            least[name] = min(least[name], time.perf_counter() - started if counts else math.inf)
-    return least
+    """Each name's seconds in each round, by the call that was its fastest in a trial."""
+
+    def seconds(call):
+        time.sleep(0.1)  # The last one's threads stop spinning.
+        return timing.timed(call)[0]
+
+    trials = [(name, call, min(seconds(call), seconds(call))) for name, call in calls]
+    best = {name: call for name, call, _ in sorted(trials, key=lambda trial: -trial[2])}
+    times = np.array([[seconds(call) for call in best.values()] for _ in range(rounds)])
+    return dict(zip(best, times.T, strict=True))
 
 
 def pixels(view, file):
@@ -86,11 +85,11 @@ def rows(flags, scratch):
     files = image_sources(photo_folder(scratch / "photos", 4, flags.photos // 4))
     for work in flags.works or WORKS:
         calls = one_photo(files, scratch) if work == "one_photo" else embedding(work, files, flags)
-        least = in_turns(calls, flags.rounds)
-        own = least.pop("jfsl")
-        times = (own, *map(least.get, PEERS))
-        cells = (f"{1e3 * seconds / len(files):.1f}" if seconds else "" for seconds in times)
-        yield work, *cells, f"{min(least.values()) / own:.2f}"
+        times = in_turns(calls, flags.rounds)
+        each = {name: f"{1e3 * np.median(own) / len(files):.0f}" for name, own in times.items()}
+        # A machine's speed drifts, so ratios are taken within each round.
+        ratio = min(np.median(times[name] / times["jfsl"]) for name in times.keys() & PEERS)
+        yield work, *(each.get(name, "") for name in ("jfsl", *PEERS)), f"{ratio:.2f}"
 
 
 def main():
@@ -98,7 +97,7 @@ def main():
     parser.add_argument("works", nargs="*", metavar="WORK")
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which is slow")
     parser.add_argument("--photos", type=int, default=24)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(JFSL_CACHE=f"{scratch}/cache", JFSL_WEIGHTS=f"{scratch}/weights")

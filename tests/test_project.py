@@ -68,7 +68,7 @@ def test_the_worked_examples_run(tmp_path, monkeypatch):
     assert rows[0]["accuracy"] == rows[1]["accuracy"]  # At one shot, they are the same rule.
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_the_worked_examples_on_real_flowers(real_images, tmp_path, monkeypatch):
     pretrained("resnet18")
     (tmp_path / "flowers").symlink_to(real_images / "flowers102")
