@@ -5,7 +5,9 @@
 six_datasets.py says what DATA holds. The features are stored in FOLDER, for the next run.
 """
 
+import collections
 import functools
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -88,27 +90,32 @@ def measure(arrays, title, shots, rename=list):
 
 
 @functools.cache
-def milliseconds(extractors):
+def milliseconds():
     """For one synthetic JPEG of 667 × 500, from its file to its features in the cache."""
-    own, seconds = networks(extractors), []
-    for _ in range(3):  # The first compiles.
+    own = {each.extractors: networks(each.extractors) for each in CANDIDATES.values()}
+    seconds = collections.defaultdict(list)
+    # They take turns, since a machine's speed drifts. The first round compiles.
+    for _, extractors in itertools.product(range(4), own):
         with tempfile.TemporaryDirectory() as folder:
-            files = image_sources(photo_folder(Path(folder), 2, 10, seed=time.time_ns()))
+            files = image_sources(photo_folder(Path(folder), 2, 8, seed=time.time_ns()))
             started = time.perf_counter()
-            features_of(own, files)
-            seconds.append((time.perf_counter() - started) / len(files))
-    return 1e3 * min(seconds)
+            features_of(own[extractors], files)
+            seconds[extractors].append((time.perf_counter() - started) / len(files))
+    return {t: 1e3 * np.median(seconds[each.extractors][1:]) for t, each in CANDIDATES.items()}
 
 
 def plot(results, file):
     figure = Figure((8, 3.6), layout="constrained")
+    times = {title: own / milliseconds()["default"] for title, own in milliseconds().items()}
     for axes, shots in zip(figure.subplots(1, 2), SHOTS, strict=True):
-        for title, candidate in CANDIDATES.items():
-            place = milliseconds(candidate.extractors), results[title, shots][:, 0].mean()
+        for title, relative in times.items():
+            place = relative, results[title, shots][:, 0].mean()
             axes.plot(*place, "o", color="C0" if title in PRESETS else "0.6")
-            axes.annotate(title, place, (6, 0), textcoords="offset points", va="center", size=8)
-        axes.set(title=f"{shots}-shot", xlabel="milliseconds a photo", ylabel="accuracy in percent")
-        axes.set_xlim(0, 1.45 * milliseconds(PRESETS["best"].extractors))
+            shift, side = (-6, "right") if title.endswith("alone") else (6, "left")
+            options = {"textcoords": "offset points", "ha": side, "va": "center", "size": 8}
+            axes.annotate(title, place, (shift, 0), **options)
+        axes.set(title=f"{shots}-shot", xlabel="time, where default takes 1")
+        axes.set(ylabel="accuracy in percent", xlim=(0, 1.6 * times["best"]))
     figure.savefig(file, dpi=90)
 
 
@@ -135,7 +142,7 @@ def main():
             rows.append((kind, scores - results[NO_NAMES, shots][:, 0]))
         table(f"best with such names, minus none, {shots}-shot", rows, 2)
     if flags.plot:
-        times = ((t, f"{milliseconds(own.extractors):.0f}") for t, own in CANDIDATES.items())
+        times = ((title, f"{own:.0f}") for title, own in milliseconds().items())
         print_table(("preset", "ms a photo"), times)
         plot(results, flags.plot)
 
