@@ -111,7 +111,7 @@ def plot(results, file):
         for title, relative in times.items():
             place = relative, results[title, shots][:, 0].mean()
             axes.plot(*place, "o", color="C0" if title in PRESETS else "0.6")
-            shift, side = (-6, "right") if title.endswith("alone") else (6, "left")
+            shift, side = (-6, "right") if title.endswith("alone") and shots == 1 else (6, "left")
             options = {"textcoords": "offset points", "ha": side, "va": "center", "size": 8}
             axes.annotate(title, place, (shift, 0), **options)
         axes.set(title=f"{shots}-shot", xlabel="time, where default takes 1")

@@ -10,6 +10,11 @@ from jfsl.report.tables import Table
 
 MARKDOWN_OPENING = "<!-- jfsl report -->"
 LATEX_OPENING = r"% jfsl report. It needs \usepackage{booktabs}."
+# Without the package graphicx, a wide table stays as it is.
+_SHRUNK_TO_FIT = (
+    r"\providecommand{\resizebox}[3]{#3}"
+    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+)
 # After \\, a bracket or a star would be taken for an argument.
 _LATEX = str.maketrans(
     tabulate.LATEX_ESCAPE_RULES
@@ -59,6 +64,7 @@ def _latex(table: Table) -> Iterator[str]:
     if table.spans:
         yield r"\footnotesize\setlength{\tabcolsep}{3pt}"
     yield from (
+        _SHRUNK_TO_FIT,
         rf"\begin{{tabular}}{{{'l' * table.words}{'r' * (width - table.words)}}}",
         r"\toprule",
     )
@@ -76,7 +82,7 @@ def _latex(table: Table) -> Iterator[str]:
         if table.citations and table.citations[place]:
             row[0] += rf"~\cite{{{table.citations[place]}}}"
         yield line(row)
-    yield from (r"\bottomrule", r"\end{tabular}", rf"\end{{{kind}}}")
+    yield from (r"\bottomrule", r"\end{tabular}}", rf"\end{{{kind}}}")
 
 
 def _marked(table: Table, escape: Callable[[str], str], bold: str) -> Iterator[list[str]]:

@@ -97,7 +97,8 @@ def test_every_published_method_has_an_entry_and_only_those_used_are_written():
 
 
 @pytest.mark.slow
-def test_the_latex_compiles_with_its_bibliography(tmp_path):
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_compiles_with_its_bibliography(tmp_path, packages):
     if not shutil.which("pdflatex"):
         pytest.skip("pdflatex is not installed")
     texts = page.render(results(("one", HOSTILE, "three", "four")), {})
@@ -106,7 +107,8 @@ def test_the_latex_compiles_with_its_bibliography(tmp_path):
         citations.bibliography([*LEARNERS, *TRAINED, "sklearn.svm:SVC"])
     )
     (tmp_path / "paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\nocite{*}"
+        rf"\documentclass{{article}}\usepackage{{{packages}}}"
+        r"\begin{document}\input{report}\nocite{*}"
         r"\bibliographystyle{plain}\bibliography{report}\end{document}"
     )
     latex = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode"]
@@ -116,3 +118,5 @@ def test_the_latex_compiles_with_its_bibliography(tmp_path):
         )
         assert not done.returncode, done.stdout
     assert "undefined" not in done.stdout and texts[".tex"].count(r"\cite{") == 6
+    widest = max(map(float, re.findall(r"Overfull .hbox \(([\d.]+)pt", done.stdout)), default=0)
+    assert (widest < 20) == ("graphicx" in packages)
