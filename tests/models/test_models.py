@@ -243,6 +243,14 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
+def test_damaged_weights_are_named_before_anything_has_used_the_hub(photos, tmp_path):
+    (tmp_path / "weights.pth").write_bytes(b"damaged")
+    flags = f"--extractors=resnet18={tmp_path}/weights.pth", "-o", tmp_path / "model"
+    output = finish(start_python("-m", "jfsl.cli", "fit", photos, *flags), 1)
+    assert "Cannot read the weights" in output and "Traceback" not in output
+
+
 def test_all_missing_extractors_are_named_with_a_remedy(tmp_path):
     with pytest.raises(jfsl.InputError, match=r"(?s)resnet101=FILE.*densenet161=FILE"):
         jfsl.extract(picture(0, 0), [f"resnet101={tmp_path}", f"densenet161={tmp_path}"])

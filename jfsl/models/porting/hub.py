@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
+import huggingface_hub.errors
 from PIL import Image
 
 from jfsl.data.images import View

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
+import huggingface_hub.constants
 
 from jfsl.errors import InputError, some
 from jfsl.models.porting.checkpoint import Checkpoint, read_tensors
