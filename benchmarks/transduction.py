@@ -82,12 +82,10 @@ def main():
     print_table(["method", *("{}-shot, imbalance {}".format(*c) for c in columns)], rows)
 
     def gain(name, shots, kind):
-        if kind == "20 ways":
-            return run(name, OURS, shots, 2, chosen[name], 20) - run(
-                name, "ridge", shots, 2, (), 20
-            )
-        if kind in (0, 2):
-            return run(name, OURS, shots, kind, chosen[name]) - run(name, "ridge", shots, kind)
+        if kind in (0, 2, "20 ways"):
+            imbalance, ways = (2, 20) if kind == "20 ways" else (kind, 5)
+            ours = run(name, OURS, shots, imbalance, chosen[name], ways)
+            return ours - run(name, "ridge", shots, imbalance, (), ways)
         sizes = shots, 2 * flags.episodes, 1 if kind == "one query" else 15
         both = (OURS, chosen[name]), ("ridge", ())
         return np.subtract(*([*few_queries(*data[name], *each, *sizes)] for each in both))

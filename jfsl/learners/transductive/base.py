@@ -68,7 +68,7 @@ class Episode(NamedTuple):
 
 
 def _total(weights: Array, rows: Rows) -> Float[Array, " dim"]:
-    """A CPU takes a batch of products with a vector five times as long."""
+    """`weights @ rows`, which under `vmap` would be several times slower on a CPU."""
     return jnp.sum(weights[:, None] * rows, axis=0)
 
 

@@ -106,8 +106,8 @@ def _together(params: Params, state: State, queries: Array, alone: Scores, real:
     rows = jnp.vstack([state.support, queries]) * present[:, None]
     kernel = rows @ rows.T
     kernel /= jnp.trace(kernel[:size, :size]) / mask.support.sum() + 1e-12
-    # The constant stands for an intercept.
     penalty = params.penalty * present.sum() / 100
+    # The constant stands for an intercept.
     system = kernel + present * present[:, None] + penalty * jnp.eye(len(kernel))
     inverse, known = positive_inverse(system), one_hot(state.labels, mask)
     known -= mask.support[:, None] / ways
